@@ -12,13 +12,13 @@ from pathlib import Path
 from common import Relevance, evaluation_rows, hardware, print_table, save_samples, text_cells
 
 from ctrlkit import ControlledModel, Request
+from ctrlkit.core.defaults import DEFAULT_REFERENCE
 from ctrlkit.evaluation.cases import own_cases, swept_cases
 from ctrlkit.evaluation.metrics import ratio
 from ctrlkit.evaluation.reference import Reference
 from ctrlkit.evaluation.report import show
 from ctrlkit.evaluation.run import answer_cases
 from ctrlkit.evaluation.scoring import ending_metrics, ending_verdicts, score
-from ctrlkit.training.settings import DEFAULT_REFERENCE
 
 NAME = "word_count"
 

@@ -17,11 +17,11 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
+from ctrlkit.core.messages import user_text
+from ctrlkit.core.terminal import format_table
 from ctrlkit.data.building.folder import TRAIN, read_manifest
 from ctrlkit.data.reading import read_rows
 from ctrlkit.data.starter_set import starter_rows
-from ctrlkit.messages import user_text
-from ctrlkit.table import format_table
 
 
 def write_source(path: Path, rows: list, count: int) -> None:

@@ -20,13 +20,14 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 from common import evaluation_rows, hardware, print_table, save_samples
 
+from ctrlkit.core.messages import user_text
+from ctrlkit.core.terminal import progress
 from ctrlkit.evaluation.cases import own_cases
 from ctrlkit.evaluation.metrics import control_metrics, is_looping, mean
 from ctrlkit.evaluation.report import show
 from ctrlkit.export import export_model
-from ctrlkit.messages import user_text
-from ctrlkit.model.checkpoint import Manifest, locate, read_manifest
-from ctrlkit.progress import progress
+from ctrlkit.store.hub import locate
+from ctrlkit.store.manifest import Manifest, read_manifest
 
 
 def call(url: str, body: dict | None = None) -> dict:

@@ -11,18 +11,18 @@ from common import evaluation_rows, hardware, print_table
 from matplotlib.figure import Figure
 
 from ctrlkit import ControlledModel, evaluate
+from ctrlkit.data.corpus import build_corpus
 from ctrlkit.data.starter_set import starter_rows
 from ctrlkit.evaluation.baselines import evaluate_baselines
 from ctrlkit.evaluation.reference import Reference
 from ctrlkit.evaluation.report import Report, show
-from ctrlkit.training.corpus import build_corpus
 from ctrlkit.training.fitting import plan_examples
-from ctrlkit.training.settings import DEFAULT_REFERENCE, Settings
+from ctrlkit.training.settings import DEFAULT_REFERENCE, TrainingSettings
 
 NAME = "word_count"
 
 
-def training_tokens(model: ControlledModel, settings: Settings) -> int:
+def training_tokens(model: ControlledModel, settings: TrainingSettings) -> int:
     """Prompts and answers, counted by planning the run's examples again."""
     gauges, encoder = [model.dials[NAME].gauge], model.conditioner.encoder
     corpus = build_corpus(starter_rows(), gauges, [], settings.bounds, encoder, settings.max_length)
@@ -55,7 +55,7 @@ def main() -> None:
     table, lines = {}, defaultdict(list)
     for folder in arguments.checkpoints:
         model = ControlledModel.from_pretrained(folder, dtype=arguments.dtype)
-        settings = Settings([NAME], **model.manifest.training["settings"])
+        settings = TrainingSettings([NAME], **model.manifest.training["settings"])
         name = settings.method + " with the counting probe" * bool(settings.counting_weight)
         tokens, report = training_tokens(model, settings), evaluate(model, rows, decoding="plain", **options)
         table[f"{name}, {tokens:,} tokens"] = cells(report)

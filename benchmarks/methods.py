@@ -12,9 +12,9 @@ from pathlib import Path
 from common import evaluation_rows, hardware
 
 import ctrlkit
+from ctrlkit.core.defaults import DEFAULT_REFERENCE
 from ctrlkit.evaluation.baselines import evaluate_baselines
 from ctrlkit.evaluation.reference import Reference
-from ctrlkit.training.settings import DEFAULT_REFERENCE
 
 METHODS = ("prompt", "ruler", "cie", "feedback")
 NAME = "word_count"

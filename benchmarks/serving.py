@@ -27,7 +27,8 @@ from common import hardware, print_table
 
 from ctrlkit.data.starter_set import held_out_rows
 from ctrlkit.model import loading, weights
-from ctrlkit.model.checkpoint import locate, read_manifest
+from ctrlkit.store.hub import locate
+from ctrlkit.store.manifest import read_manifest
 
 SERVERS = ("ctrlkit", "transformers", "transformers-batched", "llama-server")
 _SECONDS_TO_START = 300

@@ -17,8 +17,8 @@ from transformers import TrainerCallback
 
 import ctrlkit
 from ctrlkit import ControlledModel, Request
+from ctrlkit.core.messages import user_text
 from ctrlkit.data.starter_set import held_out_rows, starter_rows
-from ctrlkit.messages import user_text
 from ctrlkit.model import loading, weights
 
 

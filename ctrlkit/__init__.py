@@ -3,31 +3,31 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ctrlkit.attribute import Attribute, BaseAttribute
+from ctrlkit.attributes.hookspecs import hookimpl
+from ctrlkit.attributes.protocol import Attribute, BaseAttribute
+from ctrlkit.attributes.registry import get_attribute
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.hookspecs import hookimpl
-from ctrlkit.registry import get_attribute
 
 if TYPE_CHECKING:
-    from ctrlkit.comparing.report import compare as compare
     from ctrlkit.controlled import ControlledModel as ControlledModel
+    from ctrlkit.core.request import Request as Request
+    from ctrlkit.core.request import Result as Result
+    from ctrlkit.evaluation.compare.report import compare as compare
+    from ctrlkit.evaluation.judge.run import judge as judge
     from ctrlkit.evaluation.run import evaluate as evaluate
-    from ctrlkit.judging.run import judge as judge
-    from ctrlkit.request import Request as Request
-    from ctrlkit.request import Result as Result
-    from ctrlkit.sweeping.run import sweep as sweep
     from ctrlkit.training.run import train as train
+    from ctrlkit.training.sweep.run import sweep as sweep
 
 __version__ = "0.1.0"
 
 _LAZY = {
     "ControlledModel": "ctrlkit.controlled",
-    "Request": "ctrlkit.request",
-    "Result": "ctrlkit.request",
-    "compare": "ctrlkit.comparing.report",
+    "Request": "ctrlkit.core.request",
+    "Result": "ctrlkit.core.request",
+    "compare": "ctrlkit.evaluation.compare.report",
     "evaluate": "ctrlkit.evaluation.run",
-    "judge": "ctrlkit.judging.run",
-    "sweep": "ctrlkit.sweeping.run",
+    "judge": "ctrlkit.evaluation.judge.run",
+    "sweep": "ctrlkit.training.sweep.run",
     "train": "ctrlkit.training.run",
 }
 __all__ = ["Attribute", "BaseAttribute", "CtrlkitError", "get_attribute", "hookimpl"]

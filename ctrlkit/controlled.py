@@ -8,24 +8,26 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ctrlkit.attribute import Attribute
-from ctrlkit.decoding.engine import Engine
+from ctrlkit.attributes.protocol import Attribute
+from ctrlkit.core.chat import ChatEncoder
+from ctrlkit.core.dial import Dial, Target
+from ctrlkit.core.messages import Prompt
+from ctrlkit.core.request import Request, Result
 from ctrlkit.decoding.job import Job
-from ctrlkit.decoding.kernels import pack_linears
-from ctrlkit.decoding.runners import BatchRunner, PlainRunner
 from ctrlkit.decoding.stream import Stream
 from ctrlkit.decoding.vocabulary import Vocabulary
-from ctrlkit.dial import Dial, Target
+from ctrlkit.engines.local.kernels import pack_linears
+from ctrlkit.engines.local.loop import Engine
+from ctrlkit.engines.local.runners import BatchRunner, PlainRunner
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.messages import Prompt
-from ctrlkit.model import attention, hub, loading, weights
-from ctrlkit.model.chat import ChatEncoder
-from ctrlkit.model.checkpoint import UNTUNED, Manifest, locate, read_manifest
+from ctrlkit.model import attention, loading, weights
 from ctrlkit.model.conditioning import Conditioner
 from ctrlkit.model.network import Network
-from ctrlkit.request import Request, Result
+from ctrlkit.store import hub
+from ctrlkit.store.hub import locate
+from ctrlkit.store.manifest import UNTUNED, Manifest, read_manifest
 
-Controls = Mapping[str, Target]
+Targets = Mapping[str, Target]
 
 
 class ControlledModel:
@@ -106,16 +108,16 @@ class ControlledModel:
         _ = self._engine
         return self
 
-    def generate(self, prompt: Prompt, controls: Controls | None = None, **options: Any) -> Result:
+    def generate(self, prompt: Prompt, controls: Targets | None = None, **options: Any) -> Result:
         """One answer. `options` are the other fields of `Request`."""
         return self.stream(prompt, controls, **options).result
 
-    def stream(self, prompt: Prompt, controls: Controls | None = None, **options: Any) -> Stream:
-        job = self.check(Request(prompt, {} if controls is None else controls, **options))
+    def stream(self, prompt: Prompt, controls: Targets | None = None, **options: Any) -> Stream:
+        job = self.prepare(Request(prompt, {} if controls is None else controls, **options))
         return Stream(self._engine, job)
 
     def generate_batch(
-        self, prompts: Sequence[Prompt], controls: Controls | Sequence[Controls] | None = None, **options: Any
+        self, prompts: Sequence[Prompt], controls: Targets | Sequence[Targets] | None = None, **options: Any
     ) -> list[Result]:
         """An answer for each prompt, in order. `controls` is one mapping for all, or one for each."""
         if isinstance(prompts, str):
@@ -131,7 +133,7 @@ class ControlledModel:
             Request(prompt, targets, **options) for prompt, targets in zip(prompts, each, strict=True)
         ]
         for request in requests:
-            self.check(request)
+            self.prepare(request)
         return [stream.result for stream in self._start_each(requests) if isinstance(stream, Stream)]
 
     def generate_each(self, requests: Iterable[Request]) -> Iterator[Result | CtrlkitError]:
@@ -147,14 +149,14 @@ class ControlledModel:
         engine, ahead = self._engine, deque[Stream | CtrlkitError]()
         for request in requests:
             try:
-                ahead.append(Stream(engine, self.check(request)))
+                ahead.append(Stream(engine, self.prepare(request)))
             except CtrlkitError as error:
                 ahead.append(error)
             if len(ahead) > 8 * self._batch_size:
                 yield ahead.popleft()
         yield from ahead
 
-    def check(self, request: Request) -> Job:
+    def prepare(self, request: Request) -> Job:
         """Raises CtrlkitError if the request can't be served. Needs no weights."""
         return Job(request, self.manifest, self.conditioner)
 

@@ -3,10 +3,10 @@
 import json
 from dataclasses import asdict
 
-from ctrlkit.dial import Dial
+from ctrlkit.attributes.registry import get_gauges
+from ctrlkit.core.dial import Dial
+from ctrlkit.core.request import Result
 from ctrlkit.evaluation.scoring import score
-from ctrlkit.registry import get_gauges
-from ctrlkit.request import Result
 
 NAME = "plain_word_count"
 DIAL = Dial(NAME, (1, 200), (1, 200), 1, 1, get_gauges([NAME])[0])

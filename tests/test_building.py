@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import ctrlkit
 from ctrlkit import CtrlkitError
+from ctrlkit.core.messages import as_messages
 from ctrlkit.data.building import filters, streaming
 from ctrlkit.data.building.bins import Bins
 from ctrlkit.data.building.evaluation_sets import HeldOut, read_evaluation_set
@@ -23,7 +24,6 @@ from ctrlkit.data.building.sources import PAPER_SOURCES, RowSource
 from ctrlkit.data.building.stats import stats
 from ctrlkit.data.reading import read_rows
 from ctrlkit.data.rows import Columns, Row
-from ctrlkit.messages import as_messages
 
 ENGLISH = "the weather was warm and they walked through their village with the children".split()  # noqa: SIM905
 FRENCH = "Les enfants sont allés à la plage avec leurs parents pendant les vacances d'été."

@@ -4,10 +4,10 @@ import pytest
 import tiny
 
 from ctrlkit import CtrlkitError
-from ctrlkit.messages import as_messages
-from ctrlkit.model.chat import ChatEncoder, template_variables
-from ctrlkit.model.feedback import Tracker
-from ctrlkit.registry import get_gauges
+from ctrlkit.attributes.registry import get_gauges
+from ctrlkit.core.chat import ChatEncoder, template_variables
+from ctrlkit.core.messages import as_messages
+from ctrlkit.core.tracker import Tracker
 
 
 def encoder(template=tiny.CHATML, **variables):

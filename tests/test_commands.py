@@ -4,7 +4,7 @@ import shlex
 import pytest
 import tiny
 
-from ctrlkit.request import MODES
+from ctrlkit.core.request import MODES
 
 
 def test_train_ends_with_an_evaluation_and_a_command_that_works(base, cli, jsonl, tmp_path):

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from saved import NAME, save_evaluation, words
 
-from ctrlkit.comparing.document import Cell, Table, to_markdown
-from ctrlkit.comparing.intervals import difference, hits, rate_interval
-from ctrlkit.comparing.report import compare
+from ctrlkit.evaluation.compare.document import Cell, Grid, to_markdown
+from ctrlkit.evaluation.compare.report import compare
+from ctrlkit.evaluation.intervals import difference, hits, rate_interval
 from ctrlkit.evaluation.report import Report
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"> | **a** `b` [c](d) &amp; $\\frac$ _é😀_"
@@ -111,7 +111,7 @@ def test_repeating_a_prompt_does_not_narrow_its_interval():
 @given(st.text("ab1 _*`~|\\<>&;[]()!#$-.:\n", min_size=1))
 def test_text_stays_text_in_markdown(text):
     text = f"x{text}x"
-    rendered = MARKDOWN.render(to_markdown([text, Table(["head"], {}, [[Cell(text)]])]))
+    rendered = MARKDOWN.render(to_markdown([text, Grid(["head"], {}, [[Cell(text)]])]))
     literal = html.escape(text).replace("\n", "<br>")
     assert f"<p>{literal}</p>" in rendered and f"<td>{literal}</td>" in rendered
 

@@ -9,7 +9,7 @@ from test_gradients import loss_and_gradients, make_examples, make_learner
 import ctrlkit
 from ctrlkit import CtrlkitError
 from ctrlkit.model.conditioning import LEVEL
-from ctrlkit.training.settings import Settings
+from ctrlkit.training.settings import TrainingSettings
 
 ANSWERS = ["the cat. the red dog. the star is red.", "the dog is red. the cat.", "cat."]
 ROWS = [{"instruction": "the cat?", "answer": answer} for answer in ANSWERS * 10]
@@ -70,4 +70,4 @@ def test_a_run_with_both_aids_controls_length_without_the_probe(base, tmp_path):
 )
 def test_an_aid_that_cannot_apply_is_refused_by_name(options):
     with pytest.raises(CtrlkitError, match=f"Remove {next(iter(options))}"):
-        Settings(attributes=["word_count"], **options)
+        TrainingSettings(attributes=["word_count"], **options)

@@ -6,7 +6,7 @@ import nltk
 import pytest
 
 from ctrlkit.attributes.counts import CharacterCount, PlainWordCount, SentenceCount, WordCount, _tokenizers
-from ctrlkit.text import ends_on_list_item, ends_sentence, final_mark, without_reasoning
+from ctrlkit.attributes.sentences import ends_on_list_item, ends_sentence, final_mark, without_reasoning
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 COUNTS = [WordCount, PlainWordCount, SentenceCount]

@@ -6,11 +6,11 @@ import tiny
 import torch
 
 from ctrlkit import ControlledModel, CtrlkitError, Request
-from ctrlkit.decoding import tracing
-from ctrlkit.decoding.kernels import PackedLinear
+from ctrlkit.core.request import MODES
 from ctrlkit.decoding.sampling import loop_penalties, sample
+from ctrlkit.engines.local import tracing
+from ctrlkit.engines.local.kernels import PackedLinear
 from ctrlkit.model import loading
-from ctrlkit.request import MODES
 
 
 def mixed_requests(count, seed=0, **options):
@@ -28,7 +28,7 @@ def mixed_requests(count, seed=0, **options):
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_the_fast_path_gives_the_plain_paths_text(tmp_path, monkeypatch, architecture):
     monkeypatch.setattr(tracing, "_STEPS_BEFORE_TRACING", 4)
-    monkeypatch.setattr("ctrlkit.decoding.kernels._SMALLEST_WORTH_PACKING", 0)
+    monkeypatch.setattr("ctrlkit.engines.local.kernels._SMALLEST_WORTH_PACKING", 0)
     template = None if architecture == "gpt2" else tiny.CHATML
     base = tiny.make_base(tmp_path / "base", architecture, template, initializer_range=0.2)
     folder = tiny.train_toy(base, tmp_path / "run", full=False, max_steps=3, feedback_learning_rate=0.02)
@@ -44,7 +44,7 @@ def test_the_fast_path_gives_the_plain_paths_text(tmp_path, monkeypatch, archite
 def test_with_no_dials_plain_mode_is_transformers_greedy_decoding(tmp_path):
     base = tiny.make_base(tmp_path, initializer_range=0.2)
     model = ControlledModel.from_base(base, device="cpu")
-    ids = torch.tensor([model.check(Request("the cat?")).prompt.ids])
+    ids = torch.tensor([model.prepare(Request("the cat?")).prompt.ids])
     expected = loading.load_lm(base, None, torch.float32).generate(ids, max_new_tokens=12, do_sample=False)
     text = model.conditioner.encoder.decode(expected[0, ids.shape[1] :].tolist())
     assert model.generate("the cat?", decoding="plain", max_tokens=12).text.rstrip(

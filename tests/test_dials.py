@@ -9,11 +9,11 @@ import torch
 
 import ctrlkit
 from ctrlkit import CtrlkitError
+from ctrlkit.attributes.registry import installed
+from ctrlkit.core.dial import Dial
 from ctrlkit.data.balancing import balancing_weights, contrasting, covered_range, draw_rows
-from ctrlkit.dial import Dial
 from ctrlkit.model.conditioning import SLOT
 from ctrlkit.model.controls import Controls, Interpolation, gap_knots
-from ctrlkit.registry import installed
 
 COUNT = Dial("n", (1, 200), (5, 150), direction=1, step=1)
 LEVEL = Dial("x", (-1, 1), (-1, 1))

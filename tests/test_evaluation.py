@@ -5,11 +5,11 @@ import pytest
 import tiny
 
 from ctrlkit import evaluate
-from ctrlkit.dial import Dial
+from ctrlkit.core.dial import Dial
+from ctrlkit.core.request import Result
 from ctrlkit.evaluation.interference import interference, interference_cases
 from ctrlkit.evaluation.metrics import control_metrics, is_looping
 from ctrlkit.evaluation.reference import Reference
-from ctrlkit.request import Result
 
 
 def test_metrics_by_hand():

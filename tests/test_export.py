@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from ctrlkit import CtrlkitError
-from ctrlkit.dial import Dial
+from ctrlkit.core.dial import Dial
 from ctrlkit.export import export_model, stock
 from ctrlkit.export.grid import control_token, grid_values
 from ctrlkit.model import weights

@@ -19,7 +19,7 @@ def test_a_model_learns_control_in_the_precision_chosen_for_the_card(base, tmp_p
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_lora_trains_and_the_fast_path_gives_the_plain_paths_text(tmp_path, monkeypatch, architecture):
-    monkeypatch.setattr("ctrlkit.decoding.tracing._STEPS_BEFORE_TRACING", 4)
+    monkeypatch.setattr("ctrlkit.engines.local.tracing._STEPS_BEFORE_TRACING", 4)
     base = tiny.make_base(tmp_path / "base", architecture, initializer_range=0.2)
     options = {"full": False, "max_steps": 3, "device": "cuda", "dtype": None, "gradient_checkpointing": True}
     folder = tiny.train_toy(base, tmp_path / "run", **options)

@@ -10,17 +10,17 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 
 from ctrlkit import Request
+from ctrlkit.attributes.registry import get_gauges
+from ctrlkit.core.chat import ChatEncoder, template_variables
+from ctrlkit.data.corpus import Corpus, MeasuredRow, build_corpus
 from ctrlkit.data.reading import read_rows
 from ctrlkit.model import loading
-from ctrlkit.model.chat import ChatEncoder, template_variables
 from ctrlkit.model.conditioning import GAP, Conditioner
-from ctrlkit.registry import get_gauges
 from ctrlkit.training.batches import Collator
-from ctrlkit.training.corpus import Corpus, MeasuredRow, build_corpus
 from ctrlkit.training.examples import Examples
 from ctrlkit.training.learner import Learner
 from ctrlkit.training.loss import weighted_cross_entropy
-from ctrlkit.training.settings import Settings
+from ctrlkit.training.settings import TrainingSettings
 
 
 def make_examples(attributes=("word_count",), rows=None, **options):
@@ -33,7 +33,7 @@ def make_examples(attributes=("word_count",), rows=None, **options):
 
 def make_learner(base, examples, dtype=torch.float32, **options):
     torch.manual_seed(0)
-    settings = Settings(attributes=["word_count"], **options)
+    settings = TrainingSettings(attributes=["word_count"], **options)
     learner = Learner(
         loading.load_lm(base, None, dtype),
         settings,
@@ -142,7 +142,7 @@ def test_training_and_decoding_give_the_same_signal_token_by_token(model):
     row = MeasuredRow([{"role": "user", "content": "the cat?"}], text, {"word_count": target})
     example = Examples([row], [0], model.conditioner)[0]
 
-    job = model.check(Request("the cat?", {"word_count": target}))
+    job = model.prepare(Request("the cat?", {"word_count": target}))
     branch, fed = job.root(), []
     for token in example.labels:
         fed.append(copy.deepcopy(job.feed(branch)))

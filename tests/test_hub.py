@@ -14,7 +14,8 @@ import tiny
 from huggingface_hub import constants
 
 from ctrlkit import ControlledModel, CtrlkitError
-from ctrlkit.model.checkpoint import MANIFEST, locate
+from ctrlkit.store.hub import locate
+from ctrlkit.store.manifest import MANIFEST
 
 
 def sha(content):

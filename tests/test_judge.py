@@ -8,9 +8,9 @@ import tiny
 from saved import save_evaluation
 
 from ctrlkit import CtrlkitError
-from ctrlkit.comparing.report import compare
-from ctrlkit.judging.prompt import judge_prompt, read_verdict
-from ctrlkit.judging.run import judge
+from ctrlkit.evaluation.compare.report import compare
+from ctrlkit.evaluation.judge.prompt import judge_prompt, read_verdict
+from ctrlkit.evaluation.judge.run import judge
 
 KEY = "sk-made-up-for-this-test"
 

@@ -11,13 +11,13 @@ import pytest
 from click.testing import CliRunner
 
 import ctrlkit
+from ctrlkit.attributes.gauge import Gauge
+from ctrlkit.attributes.registry import installed
 from ctrlkit.authoring import check_attribute, new_plugin
 from ctrlkit.cli import Commands
 from ctrlkit.cli.plugin import plugin
-from ctrlkit.dial import Dial
-from ctrlkit.gauge import Gauge
-from ctrlkit.model.checkpoint import Manifest, write_manifest
-from ctrlkit.registry import installed
+from ctrlkit.core.dial import Dial
+from ctrlkit.store.manifest import Manifest, write_manifest
 
 CLI = ("-m", "ctrlkit")
 PLUGIN = """
@@ -180,7 +180,7 @@ def test_a_checkpoint_notices_that_its_plugin_has_changed(site):
     dial = Dial("dial", (0, 20), (0, 20), 1, 1, gauge=installed().get("dial"))
     (site / "run").mkdir()
     write_manifest(Manifest("base", None, "feedback", False, (dial,), {}, [0], 64, 8, {}), site / "run")
-    load = ("-c", "import ctrlkit.model.checkpoint as c; c.read_manifest(c.locate('run'))")
+    load = ("-c", "import ctrlkit.store.manifest as c; c.read_manifest(c.locate('run'))")
     assert python(*load, site=site).returncode == 0
 
     (site / "acme_dials.py").write_text(PLUGIN.format(change="Dial.measure = lambda self, text: len(text)"))

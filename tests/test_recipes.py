@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from ctrlkit.model import loading
 from ctrlkit.training import learner
-from ctrlkit.training.settings import DEFAULT_MODEL, Settings
+from ctrlkit.training.settings import DEFAULT_MODEL, TrainingSettings
 
 FOLDER = Path(__file__).parent.parent / "recipes"
 ARCHITECTURES = {
@@ -40,7 +40,7 @@ def commands(recipe):
 
 @pytest.mark.parametrize("recipe", sorted(FOLDER.iterdir()), ids=lambda path: path.name)
 def test_a_recipe_runs_by_its_own_commands(recipe, base_of, cli, jsonl, tmp_path, monkeypatch):
-    settings = Settings.create(recipe)
+    settings = TrainingSettings.create(recipe)
     assert settings.model in ARCHITECTURES, "Name this model's architecture in ARCHITECTURES."
     assert f"ctrlkit train --recipe recipes/{recipe.name}" in recipe.read_text().splitlines()[0]
     monkeypatch.chdir(tmp_path)
@@ -76,7 +76,7 @@ def test_the_papers_recipes_hold_its_settings(name, epochs, rate, rows, flash):
     expected = {"method": "cie", "full": True, "dtype": "bfloat16", "zero_stage": 3, "flash_attention": flash}
     expected |= {"batch_size": 1, "gradient_accumulation": 4, "weight_decay": 0.001, "max_grad_norm": 0.3}
     expected |= {"warmup": 0.03, "epochs": epochs, "learning_rate": rate, "max_rows": rows}
-    assert {key: getattr(Settings.create(recipe), key) for key in expected} == expected
+    assert {key: getattr(TrainingSettings.create(recipe), key) for key in expected} == expected
     assert commands(recipe)[1][-4:] == ["--decoding", "plain", "--batch-size", "4"]
 
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import ctrlkit
 from ctrlkit import CtrlkitError
 from ctrlkit.training.folder import RunFolder
-from ctrlkit.training.settings import Settings
+from ctrlkit.training.settings import TrainingSettings
 
 ROOT = Path(__file__).parent.parent
 SHORT = {"full": False, "max_steps": 12, "save_steps": 4}
@@ -205,7 +205,7 @@ def test_an_attributes_settings_are_saved_and_restored(base, tmp_path):
 def test_a_bad_recipe_names_its_fault(tmp_path, text, message):
     (tmp_path / "recipe.yaml").write_text(text)
     with pytest.raises(CtrlkitError, match=message):
-        Settings.create(tmp_path / "recipe.yaml", attributes=["word_count"])
+        TrainingSettings.create(tmp_path / "recipe.yaml", attributes=["word_count"])
 
 
 def test_data_style_scales_the_adapter_and_leaves_the_countdown(base, whole, tmp_path):

@@ -24,8 +24,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 
 from ctrlkit import CtrlkitError
+from ctrlkit.core.request import MODES
 from ctrlkit.decoding.job import Job
-from ctrlkit.request import MODES
 from ctrlkit.serving.parameters import Parameters
 from ctrlkit.serving.server import Server
 from ctrlkit.serving.settings import Settings, is_loopback

@@ -1,9 +1,9 @@
 import numpy as np
 
+from ctrlkit.attributes.registry import get_gauges
 from ctrlkit.data.measuring import measure_rows
 from ctrlkit.data.reading import read_rows
 from ctrlkit.data.starter_set import FOLDER, held_out_rows, starter_rows
-from ctrlkit.registry import get_gauges
 
 
 def prompts(rows):

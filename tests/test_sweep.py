@@ -7,12 +7,12 @@ import pytest
 import tiny
 
 from ctrlkit import CtrlkitError
+from ctrlkit.attributes.registry import get_gauges
 from ctrlkit.evaluation.metrics import Estimate
-from ctrlkit.registry import get_gauges
-from ctrlkit.sweeping.results import Sweep, Trial
-from ctrlkit.sweeping.run import sweep
-from ctrlkit.sweeping.subset import draw_subset
-from ctrlkit.training.settings import Settings
+from ctrlkit.training.settings import TrainingSettings
+from ctrlkit.training.sweep.results import Sweep, Trial
+from ctrlkit.training.sweep.run import sweep
+from ctrlkit.training.sweep.subset import draw_subset
 
 ROWS = tiny.toy_rows(80, longest=8)
 
@@ -43,7 +43,7 @@ def test_a_sweep_trains_its_grid_resumes_and_writes_the_best_recipe(recipe, cli,
     errors = {
         t["epochs"]: t["summary"]["attributes"]["word_count"]["mae"]["value"] for t in results["trials"]
     }
-    best = Settings.create(out / "best.yaml")
+    best = TrainingSettings.create(out / "best.yaml")
     assert (best.epochs, best.learning_rate, best.max_steps) == (min(errors, key=errors.get), 0.01, None)
     assert (best.data, best.prompt_column) == (str(tmp_path / "rows.jsonl"), "q")
 
@@ -58,14 +58,16 @@ def test_a_launcher_gets_each_trials_recipe_and_a_failed_trial_stops_no_other(re
     script = f"import sys, shutil; shutil.copy(sys.argv[3], {str(tmp_path / 'got.yaml')!r}); sys.exit(3)"
     found = sweep(learning_rates=[0.5, 1e-3], launcher=shlex.join([sys.executable, "-c", script]), **options)
     assert "status 3" in found.trials[0].error and found.best is found.trials[1] and "failed" in str(found)
-    got = Settings.create(tmp_path / "got.yaml")
+    got = TrainingSettings.create(tmp_path / "got.yaml")
     assert (got.learning_rate, got.resume, got.data) == (0.5, True, str(tmp_path / "sweep/train.jsonl"))
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_selection_shares_no_prompt_with_training_and_stays_in_bounds(seed):
     rows = [*ROWS, *(row | {"instruction": row["instruction"].upper()} for row in ROWS)]
-    settings = Settings(["plain_word_count"], data=rows, bounds={"plain_word_count": (2, 6)}, seed=seed)
+    settings = TrainingSettings(
+        ["plain_word_count"], data=rows, bounds={"plain_word_count": (2, 6)}, seed=seed
+    )
     parts = draw_subset(settings, get_gauges(settings.attributes), 20, 3)
     training, selection = ({row.messages[-1]["content"].lower() for row in part} for part in parts)
     assert [len(part) for part in parts] == [20, 3] and not training & selection

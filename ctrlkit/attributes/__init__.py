@@ -1,13 +1,1 @@
-"""The built-in attributes. They load through the same hook as any plugin's."""
-
-from collections.abc import Callable
-
-from ctrlkit.attribute import Attribute
-from ctrlkit.attributes.counts import CharacterCount, PlainWordCount, SentenceCount, WordCount
-from ctrlkit.hookspecs import hookimpl
-
-
-@hookimpl
-def register_attributes(register: Callable[[Attribute], None]) -> None:
-    for count in (WordCount(), PlainWordCount(), SentenceCount(), CharacterCount()):
-        register(count)
+"""What can be measured: the protocol, plugins, checked access and the built-ins. No torch."""

@@ -5,8 +5,11 @@ import string
 from functools import cache, lru_cache
 from typing import Any
 
-from ctrlkit.attribute import BaseAttribute
-from ctrlkit.text import CLOSERS, ends_sentence
+from ctrlkit.attributes.protocol import BaseAttribute
+from ctrlkit.attributes.sentences import CLOSERS, ends_sentence
+from ctrlkit.libraries import Library
+
+tokenize = Library("nltk.tokenize")
 
 # NLTK's rules don't look across a space that follows two letters or digits, with or without a comma.
 _WORD_SEAM = re.compile(r"(?:(?<=[^\W_]{2})|(?<=[^\W_]{2},))(?=\s)")
@@ -36,10 +39,8 @@ class Count(BaseAttribute):
 
 @cache
 def _tokenizers() -> tuple[Any, Any]:
-    from nltk.tokenize import NLTKWordTokenizer, PunktSentenceTokenizer
-
     # An untrained sentence splitter gives the same counts as NLTK's trained one, and needs no download.
-    return PunktSentenceTokenizer(), NLTKWordTokenizer()
+    return tokenize.PunktSentenceTokenizer(), tokenize.NLTKWordTokenizer()
 
 
 def _nltk_count(text: str) -> int:

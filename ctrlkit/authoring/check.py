@@ -4,24 +4,24 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ctrlkit.attribute import Attribute
-from ctrlkit.authoring.report import Finding, Report
+from ctrlkit.attributes.gauge import Gauge
+from ctrlkit.attributes.protocol import Attribute
+from ctrlkit.attributes.registry import get_gauges, installed
+from ctrlkit.authoring.report import CheckReport, Finding
 from ctrlkit.authoring.rules import Rule, finite_values, new_process, rules_for
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.gauge import Gauge
-from ctrlkit.registry import get_gauges, installed
 
 
-def check_attribute(attribute: Attribute) -> Report:
+def check_attribute(attribute: Attribute) -> CheckReport:
     """Test an attribute object against the contract. In a test: `assert report.passed, report`."""
     try:
         gauge = Gauge(attribute)
     except CtrlkitError as error:
-        return Report(type(attribute).__name__, [Finding("required members", "failed", str(error))])
+        return CheckReport(type(attribute).__name__, [Finding("required members", "failed", str(error))])
     return _report(gauge, rules_for(attribute))
 
 
-def check_installed(name: str, settings: Mapping[str, Mapping[str, Any]] | None = None) -> list[Report]:
+def check_installed(name: str, settings: Mapping[str, Mapping[str, Any]] | None = None) -> list[CheckReport]:
     """Test an installed attribute, or each of a distribution's, in this process and in a new one."""
     registry = installed()
     reports, names = [], [name]
@@ -32,7 +32,7 @@ def check_installed(name: str, settings: Mapping[str, Mapping[str, Any]] | None 
             faults = [f"Plugin {package} registers no attribute. Call `register` in its hook."]
         if faults:
             reports.append(
-                Report(f"Plugin {package}", [Finding("loading", "failed", each) for each in faults])
+                CheckReport(f"Plugin {package}", [Finding("loading", "failed", each) for each in faults])
             )
         names = [each for each in names if registry.clashes.get(each) not in faults]
     for gauge in get_gauges(names, settings):
@@ -50,7 +50,7 @@ def _canonical(package: str) -> str:
     return re.sub(r"[-_.]+", "-", package).lower()
 
 
-def _report(gauge: Gauge, rules: list[Rule]) -> Report:
+def _report(gauge: Gauge, rules: list[Rule]) -> CheckReport:
     findings = []
     for rule in rules:
         check = rule.__name__ if hasattr(gauge.attribute, rule.__name__) else rule.__name__.replace("_", " ")
@@ -61,4 +61,4 @@ def _report(gauge: Gauge, rules: list[Rule]) -> Report:
             # The other rules measure the same texts, and would only repeat this fault.
             if rule is finite_values:
                 break
-    return Report(str(gauge), findings)
+    return CheckReport(str(gauge), findings)

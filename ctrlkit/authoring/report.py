@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ctrlkit.table import format_table
+from ctrlkit.core.terminal import format_table
 
 Status = Literal["ok", "advice", "failed"]
 
@@ -16,7 +16,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Report:
+class CheckReport:
     subject: str
     findings: list[Finding]
 

@@ -12,10 +12,10 @@ from itertools import pairwise
 from time import perf_counter
 from typing import Any
 
+from ctrlkit.attributes.gauge import Gauge
 from ctrlkit.authoring.report import Status
 from ctrlkit.authoring.samples import EMPTY, LONG, ORDINARY, OTHER_PROMPT, PROMPT, UNICODE, word_prefixes
 from ctrlkit.errors import CtrlkitError, first_line
-from ctrlkit.gauge import Gauge
 
 Remark = tuple[Status, str] | None
 Rule = Callable[[Gauge], Remark]
@@ -71,7 +71,7 @@ def determinism(gauge: Gauge) -> None:
 _MEASURE_AFRESH = """
 import json, sys
 from ctrlkit.authoring.rules import values
-from ctrlkit.registry import get_gauges
+from ctrlkit.attributes.registry import get_gauges
 name, settings = sys.argv[1], json.loads(sys.argv[2])
 print("\\n" + json.dumps(values(get_gauges([name], {name: settings})[0])))
 """

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from string import Template
 
+from ctrlkit.attributes.registry import installed
 from ctrlkit.authoring.check import find_package
 from ctrlkit.authoring.templates import FILES
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.registry import installed
 
 LONGEST_NAME = 60
 

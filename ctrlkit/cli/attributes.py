@@ -2,9 +2,9 @@
 
 import click
 
+from ctrlkit.attributes.registry import get_gauges, installed
 from ctrlkit.cli.options import attribute_settings, column_options, echo_json, setting_option
-from ctrlkit.registry import get_gauges, installed
-from ctrlkit.table import format_table
+from ctrlkit.core.terminal import format_table
 
 
 @click.command()

@@ -23,7 +23,7 @@ def labelled(items: Iterable[str]) -> list[Any]:
 @click.option("--overwrite", is_flag=True, help="Replace a report in --output.")
 def compare(folders: tuple[str, ...], **given: Any) -> None:
     """Set evaluations side by side. Prints Markdown tables, and writes report.md and report.html."""
-    from ctrlkit.comparing.report import compare as run
+    from ctrlkit.evaluation.compare.report import compare as run
 
     click.echo(run(labelled(folders), **options.only_given(given)))
     click.echo(f"Wrote report.md and report.html in {given['output']}.", err=True)

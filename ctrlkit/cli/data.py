@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from ctrlkit.cli import options
+from ctrlkit.core.terminal import format_table
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.table import format_table
 
 
 @click.group()

@@ -61,8 +61,8 @@ def evaluate(
 ) -> None:
     """Score a checkpoint or a baseline. Prints a table, and writes the summary, the samples and plots."""
     from ctrlkit.evaluation.cases import sweep_values
-    from ctrlkit.model.checkpoint import locate, read_manifest
-    from ctrlkit.model.hub import is_hub_id
+    from ctrlkit.store.hub import is_hub_id, locate
+    from ctrlkit.store.manifest import read_manifest
 
     if not (baseline in (None, "all") or str(baseline).isdecimal()):
         raise CtrlkitError(f"Can't read --baseline {baseline}. Give all, or a prompt's number such as 3.")

@@ -7,8 +7,8 @@ import click
 from ctrlkit.cli import options
 from ctrlkit.export.grid import DEFAULT_GRID
 from ctrlkit.export.run import FORMATS, export_model
-from ctrlkit.model import hub
-from ctrlkit.model.checkpoint import locate
+from ctrlkit.store import hub
+from ctrlkit.store.hub import locate
 
 
 @click.command()

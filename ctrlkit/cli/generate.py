@@ -33,8 +33,9 @@ def generate(
     **given: Any,
 ) -> None:
     """Answer PROMPT ('-' reads it from stdin) with the dials set."""
-    from ctrlkit.model.checkpoint import locate, read_manifest
-    from ctrlkit.request import Request
+    from ctrlkit.core.request import Request
+    from ctrlkit.store.hub import locate
+    from ctrlkit.store.manifest import read_manifest
 
     if (prompt is None) == (source is None):
         raise CtrlkitError("Give either a prompt or --input FILE.")
@@ -51,7 +52,7 @@ def generate(
     manifest.goals(controls, template.clamp)
 
     if source is not None:
-        from ctrlkit.batch import answer_file
+        from ctrlkit.data.batch import answer_file
 
         answer_file(manifest, path, source, output, template, overwrite, **model_options)
         return

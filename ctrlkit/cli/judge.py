@@ -27,6 +27,6 @@ from ctrlkit.cli.compare import labelled
 @options.model_options
 def judge(folders: tuple[str, ...], **given: Any) -> None:
     """Have a model say which run answers better. Run it again to resume."""
-    from ctrlkit.judging.run import judge as run
+    from ctrlkit.evaluation.judge.run import judge as run
 
     click.echo(run(labelled(folders), **options.only_given(given)))

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
+from ctrlkit.core.request import MODES
 from ctrlkit.data.rows import Columns
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.request import MODES
 
 Decorator = Callable[[Any], Any]
 

@@ -22,7 +22,8 @@ from ctrlkit.serving.settings import Settings
 @options.model_options
 def serve(folder: str, **given: Any) -> None:
     """Serve a checkpoint: an OpenAI-compatible API, and a page with sliders."""
-    from ctrlkit.model.checkpoint import locate, read_manifest
+    from ctrlkit.store.hub import locate
+    from ctrlkit.store.manifest import read_manifest
 
     model_options = options.take_model_options(given)
     # Checked before torch is imported, so that a slip is reported at once.

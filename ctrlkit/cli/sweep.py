@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from ctrlkit.cli import options
-from ctrlkit.model.checkpoint import METHODS
-from ctrlkit.request import MODES
+from ctrlkit.core.request import MODES
+from ctrlkit.store.manifest import METHODS
 
 
 def _numbers(context: click.Context, parameter: click.Parameter, text: str | None) -> list[float] | None:
@@ -40,7 +40,7 @@ def _numbers(context: click.Context, parameter: click.Parameter, text: str | Non
 @options.hardware_options
 def sweep(bounds: tuple[str, ...], settings: tuple[str, ...], **given: Any) -> None:
     """Search over epochs and learning rate on a subset of the data. Run it again to resume."""
-    from ctrlkit.sweeping.run import sweep as run
+    from ctrlkit.training.sweep.run import sweep as run
 
     given |= {"bounds": options.bounds(bounds), "attribute_settings": options.attribute_settings(settings)}
     found = run(**options.only_given(given))

@@ -10,7 +10,7 @@ import click
 
 from ctrlkit.cli import options
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.model.checkpoint import METHODS
+from ctrlkit.store.manifest import METHODS
 from ctrlkit.training import processes
 
 _GRACE_SECONDS = 15
@@ -52,14 +52,14 @@ _GRACE_SECONDS = 15
 def train(recipe: str | None, bounds: tuple[str, ...], settings: tuple[str, ...], **given: Any) -> None:
     """Fine-tune a model with one dial for each attribute."""
     from ctrlkit.training.run import run_training
-    from ctrlkit.training.settings import Settings
+    from ctrlkit.training.settings import TrainingSettings
 
     try:
         given |= {
             "bounds": options.bounds(bounds),
             "attribute_settings": options.attribute_settings(settings),
         }
-        chosen = Settings.create(recipe, **options.only_given(given))
+        chosen = TrainingSettings.create(recipe, **options.only_given(given))
         folder = run_training(chosen)
     except (CtrlkitError, OSError) as error:
         if not processes.rank():
@@ -77,7 +77,7 @@ def train(recipe: str | None, bounds: tuple[str, ...], settings: tuple[str, ...]
 
 def _evaluate_briefly(folder: Path, settings: Any) -> None:
     from ctrlkit import ControlledModel, evaluate
-    from ctrlkit.model.card import example_value
+    from ctrlkit.store.card import example_value
 
     model = ControlledModel.from_pretrained(folder, load=False, device=settings.device)
     if settings.eval_prompts and any(dial.gauge for dial in model.dials.values()):

@@ -11,18 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from ctrlkit.attribute import Attribute
+from ctrlkit.attributes.gauge import Gauge, check_new_bounds
+from ctrlkit.attributes.protocol import Attribute
+from ctrlkit.attributes.registry import get_gauges
+from ctrlkit.core.defaults import DEFAULT_MODEL
+from ctrlkit.core.dial import Dial, plain_number
+from ctrlkit.core.messages import as_prompt, user_text
+from ctrlkit.core.request import Request, Result
+from ctrlkit.core.terminal import progress
 from ctrlkit.data.balancing import contrasting
 from ctrlkit.data.reading import Source, read_rows
 from ctrlkit.data.rows import Columns, Row
-from ctrlkit.dial import Dial, plain_number
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.gauge import Gauge, check_new_bounds
-from ctrlkit.messages import as_prompt, user_text
-from ctrlkit.progress import progress
-from ctrlkit.registry import get_gauges
-from ctrlkit.request import Request, Result
-from ctrlkit.training.settings import DEFAULT_MODEL
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from ctrlkit.core.messages import ROLES, Messages
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.messages import ROLES, Messages
 
 ROLE_NAMES = {
     "human": "user",

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from ctrlkit.attributes.gauge import Gauge
+from ctrlkit.attributes.sentences import without_reasoning
+from ctrlkit.core.messages import user_text
 from ctrlkit.data.rows import Row
-from ctrlkit.gauge import Gauge
-from ctrlkit.messages import user_text
-from ctrlkit.text import without_reasoning
 
 
 def answer_text(row: Row) -> str:

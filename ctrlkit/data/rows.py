@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ctrlkit.messages import Messages
+from ctrlkit.core.messages import Messages
 
 
 @dataclass(frozen=True, slots=True)

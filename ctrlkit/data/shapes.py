@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Literal, TypeVar
 
+from ctrlkit.core.messages import Messages, as_messages
 from ctrlkit.data.cells import as_controls, as_number, as_text, as_turns, is_blank
 from ctrlkit.data.records import Record, Table, Wanted
 from ctrlkit.data.rows import Columns, Row
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.messages import Messages, as_messages
 
 Need = Literal["both", "prompt", "answer"]
 T = TypeVar("T")

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, field
 from typing import Any
 
-from ctrlkit.model.feedback import Prefix
+from ctrlkit.core.tracker import Prefix
 
 Alternatives = list[tuple[int, float]]
 """Tokens that might have been chosen at a position, each with its regret: how far its logit fell short."""

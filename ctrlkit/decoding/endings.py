@@ -7,12 +7,12 @@ dials off feels no such pressure, so it is asked whether it would have stopped t
 import math
 from collections.abc import Sequence
 
+from ctrlkit.attributes.sentences import ends_on_list_item, final_mark
 from ctrlkit.decoding.branch import Branch
 from ctrlkit.decoding.job import Job
-from ctrlkit.decoding.runners import Runner
 from ctrlkit.decoding.vocabulary import Vocabulary
+from ctrlkit.engines.local.runners import Runner
 from ctrlkit.model.conditioning import Tokens
-from ctrlkit.text import ends_on_list_item, final_mark
 
 UNFINISHED = 6.0
 _DOUBTFUL = 2.5

@@ -3,15 +3,15 @@
 import random
 from collections.abc import Sequence
 
+from ctrlkit.core.dial import Goal
+from ctrlkit.core.messages import as_messages, user_text
+from ctrlkit.core.request import Request, Result
+from ctrlkit.core.tracker import Prefix, Tracker
 from ctrlkit.decoding.branch import Branch
 from ctrlkit.decoding.vocabulary import Vocabulary
-from ctrlkit.dial import Goal
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.messages import as_messages, user_text
-from ctrlkit.model.checkpoint import Manifest
 from ctrlkit.model.conditioning import Conditioner, Signal
-from ctrlkit.model.feedback import Prefix, Tracker
-from ctrlkit.request import Request, Result
+from ctrlkit.store.manifest import Manifest
 
 REWIND = 48
 """The search goes back at most this many tokens, so a stream can send everything older."""

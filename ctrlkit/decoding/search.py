@@ -9,12 +9,12 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from ctrlkit.core.tracker import Prefix
 from ctrlkit.decoding.branch import Branch
 from ctrlkit.decoding.endings import UNFINISHED, ending_costs
 from ctrlkit.decoding.job import REWIND, Job
-from ctrlkit.decoding.runners import Runner
 from ctrlkit.decoding.vocabulary import Vocabulary
-from ctrlkit.model.feedback import Prefix
+from ctrlkit.engines.local.runners import Runner
 
 Strategy = Generator[list[Branch], None, Branch]
 

@@ -5,7 +5,7 @@ from functools import cache, cached_property
 import torch
 from torch import Tensor
 
-from ctrlkit.model.chat import ChatEncoder
+from ctrlkit.core.chat import ChatEncoder
 
 
 class Vocabulary:

@@ -4,15 +4,15 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ctrlkit.attributes.gauge import is_number
 from ctrlkit.controlled import ControlledModel
-from ctrlkit.dial import Dial, Goal
+from ctrlkit.core.dial import Dial, Goal
+from ctrlkit.core.messages import as_messages, as_prompt, user_text
+from ctrlkit.core.request import Request, Result
+from ctrlkit.core.terminal import progress
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.evaluation.cases import Case
-from ctrlkit.gauge import is_number
-from ctrlkit.messages import as_messages, as_prompt, user_text
 from ctrlkit.model.conditioning import instruction, with_instructions
-from ctrlkit.progress import progress
-from ctrlkit.request import Request, Result
 
 logger = logging.getLogger(__name__)
 

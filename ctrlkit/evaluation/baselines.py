@@ -11,11 +11,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ctrlkit.attribute import Attribute
+from ctrlkit.attributes.gauge import check_new_bounds
+from ctrlkit.attributes.protocol import Attribute
+from ctrlkit.attributes.registry import get_gauges
 from ctrlkit.controlled import ControlledModel
+from ctrlkit.core.chat import ChatEncoder
+from ctrlkit.core.defaults import DEFAULT_REFERENCE
+from ctrlkit.core.dial import Dial
+from ctrlkit.data.corpus import build_corpus
 from ctrlkit.data.reading import Source
 from ctrlkit.data.starter_set import starter_rows
-from ctrlkit.dial import Dial
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.evaluation.answering import wordings
 from ctrlkit.evaluation.metrics import goal_of
@@ -23,13 +28,8 @@ from ctrlkit.evaluation.reference import Reference
 from ctrlkit.evaluation.report import Report, check_unused
 from ctrlkit.evaluation.run import evaluate
 from ctrlkit.evaluation.scoring import summarise
-from ctrlkit.gauge import check_new_bounds
 from ctrlkit.model import loading
-from ctrlkit.model.chat import ChatEncoder
-from ctrlkit.model.checkpoint import UNTUNED
-from ctrlkit.registry import get_gauges
-from ctrlkit.training.corpus import build_corpus
-from ctrlkit.training.settings import DEFAULT_REFERENCE
+from ctrlkit.store.manifest import UNTUNED
 
 logger = logging.getLogger(__name__)
 

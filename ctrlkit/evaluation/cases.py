@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ctrlkit.core.dial import Dial, plain_number
 from ctrlkit.data.measuring import answer_text, measure_rows
 from ctrlkit.data.rows import Row
-from ctrlkit.dial import Dial, plain_number
 from ctrlkit.errors import CtrlkitError
 
 MAX_CASES = 1_000_000

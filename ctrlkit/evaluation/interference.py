@@ -4,11 +4,11 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
+from ctrlkit.core.dial import Dial
+from ctrlkit.core.request import Result
 from ctrlkit.data.rows import Row
-from ctrlkit.dial import Dial
 from ctrlkit.evaluation.cases import Case, Ranges, draw_targets, point_in
 from ctrlkit.evaluation.metrics import correlation, mean
-from ctrlkit.request import Result
 
 STOPS = (0.0, 0.5, 1.0)
 

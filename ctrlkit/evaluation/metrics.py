@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ctrlkit.dial import ROUNDING, Dial, Goal
+from ctrlkit.core.dial import ROUNDING, Dial, Goal
 
 LOOPING_SHARE = 0.2
 RELATIVE_TOLERANCES = (0.05, 0.1)

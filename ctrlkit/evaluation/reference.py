@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ctrlkit.messages import Messages
+from ctrlkit.attributes.sentences import ends_on_list_item, final_mark
+from ctrlkit.core.chat import ChatEncoder, template_variables
+from ctrlkit.core.messages import Messages
 from ctrlkit.model import loading
-from ctrlkit.model.chat import ChatEncoder, template_variables
-from ctrlkit.text import ends_on_list_item, final_mark
 
 CONTEXT = 32
 LIKELY_ENOUGH = 0.05

@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ctrlkit.core.terminal import format_table
 from ctrlkit.errors import CtrlkitError, first_line
 from ctrlkit.evaluation import ruler
 from ctrlkit.evaluation.metrics import Estimate
-from ctrlkit.table import format_table
 
 SUMMARY = "summary.json"
 SAMPLES = "samples.jsonl"

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ctrlkit.core.dial import Dial
 from ctrlkit.data.rows import Row
-from ctrlkit.dial import Dial
 from ctrlkit.evaluation.cases import Case
 from ctrlkit.evaluation.metrics import Estimate, mean
 

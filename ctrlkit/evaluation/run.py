@@ -9,12 +9,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from ctrlkit.attributes.gauge import check_bounds
 from ctrlkit.controlled import ControlledModel
+from ctrlkit.core.defaults import DEFAULT_REFERENCE
+from ctrlkit.core.dial import Target
+from ctrlkit.core.request import Request
 from ctrlkit.data.measuring import answer_text
 from ctrlkit.data.reading import Source, read_rows
 from ctrlkit.data.rows import Columns
 from ctrlkit.data.starter_set import held_out_rows
-from ctrlkit.dial import Target
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.evaluation import cases as planning
 from ctrlkit.evaluation import ruler
@@ -23,11 +26,8 @@ from ctrlkit.evaluation.interference import interference, interference_cases
 from ctrlkit.evaluation.reference import Reference
 from ctrlkit.evaluation.report import Report, check_unused
 from ctrlkit.evaluation.scoring import ending_metrics, ending_verdicts, score
-from ctrlkit.gauge import check_bounds
 from ctrlkit.model import loading
-from ctrlkit.model.checkpoint import UNTUNED
-from ctrlkit.request import Request
-from ctrlkit.training.settings import DEFAULT_REFERENCE
+from ctrlkit.store.manifest import UNTUNED
 
 
 def evaluate(

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ctrlkit.dial import Dial, Goal
+from ctrlkit.core.dial import Dial, Goal
+from ctrlkit.core.request import Result
 from ctrlkit.evaluation.metrics import Estimate, control_metrics, goal_of, is_looping, mean, ratio
 from ctrlkit.evaluation.reference import Reference
 from ctrlkit.evaluation.ruler import ruler_metrics
-from ctrlkit.request import Result
 
 LONGEST_PHRASE = 10
 """In words. An answer that is rightly this short is often a bare phrase, so its ending isn't scored."""

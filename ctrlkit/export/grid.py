@@ -4,7 +4,7 @@ import itertools
 import math
 from decimal import Decimal
 
-from ctrlkit.dial import Dial, plain_number
+from ctrlkit.core.dial import Dial, plain_number
 
 DEFAULT_GRID = 256
 MAX_GRID = 4096

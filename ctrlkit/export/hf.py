@@ -7,7 +7,7 @@ from transformers import GenerationConfig
 
 from ctrlkit.export.run import RECORD
 from ctrlkit.export.stock import StockModel
-from ctrlkit.model.card import exported_card
+from ctrlkit.store.card import exported_card
 
 
 def write_folder(stock: StockModel, path: Path) -> None:

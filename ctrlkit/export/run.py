@@ -6,10 +6,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ctrlkit.attribute import Attribute
+from ctrlkit.attributes.protocol import Attribute
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.export.grid import DEFAULT_GRID, MAX_GRID
-from ctrlkit.model.checkpoint import locate, read_manifest
+from ctrlkit.store.hub import locate
+from ctrlkit.store.manifest import read_manifest
 
 FORMATS = ("hf", "gguf")
 RECORD = "ctrlkit-export.json"

@@ -7,17 +7,17 @@ import torch
 from tokenizers import AddedToken
 from torch import Tensor, nn
 
+from ctrlkit.core.chat import ChatEncoder
+from ctrlkit.core.messages import Messages
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.export.grid import control_token, grid_values
 from ctrlkit.export.template import controlled_template
-from ctrlkit.messages import Messages
 from ctrlkit.model import loading, weights
-from ctrlkit.model.card import example_value
-from ctrlkit.model.chat import ChatEncoder
-from ctrlkit.model.checkpoint import Manifest
 from ctrlkit.model.conditioning import SLOT, Conditioner, Tokens
 from ctrlkit.model.controls import Controls
 from ctrlkit.model.network import Network
+from ctrlkit.store.card import example_value
+from ctrlkit.store.manifest import Manifest
 
 TOLERANCE = 1e-2
 _PROBES = (

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ctrlkit.dial import Dial
+from ctrlkit.core.dial import Dial
 from ctrlkit.export.grid import control_token, decimal, token_opening
 from ctrlkit.model.conditioning import Conditioner, instruction
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ctrlkit.dial import Dial, plain_number
-from ctrlkit.messages import Messages
-from ctrlkit.model.chat import ChatEncoder
+from ctrlkit.core.chat import ChatEncoder
+from ctrlkit.core.dial import Dial, plain_number
+from ctrlkit.core.messages import Messages
 
 SLOT, LEVEL, GAP = range(3)
 """A token's signal has these three rows, and a column for each dial. NaN means no signal.

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from ctrlkit.dial import Dial
+from ctrlkit.core.dial import Dial
 from ctrlkit.model.conditioning import GAP, LEVEL, SLOT, SLOT_METHODS
 
 RULER_BUCKETS = 10

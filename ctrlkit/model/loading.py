@@ -10,9 +10,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
+from ctrlkit.core.chat import template_variables
 from ctrlkit.errors import CtrlkitError, first_line
-from ctrlkit.model.chat import template_variables
-from ctrlkit.model.checkpoint import UNTUNED, Manifest
+from ctrlkit.store.manifest import UNTUNED, Manifest
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

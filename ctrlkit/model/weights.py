@@ -9,8 +9,8 @@ from peft.tuners.lora import Linear
 from safetensors.torch import load_file
 
 from ctrlkit.model import loading
-from ctrlkit.model.checkpoint import CONTROLS, Manifest
 from ctrlkit.model.controls import Controls
+from ctrlkit.store.manifest import CONTROLS, Manifest
 
 
 def load_controls(folder: Path, manifest: Manifest) -> Controls:

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ctrlkit.controlled import ControlledModel
-from ctrlkit.request import Result
+from ctrlkit.core.request import Result
 from ctrlkit.serving.decoder import Answer, Decoder
 from ctrlkit.serving.guard import Guard
 from ctrlkit.serving.parameters import make_job, read_parameters

@@ -5,10 +5,10 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 
 from ctrlkit.controlled import ControlledModel
+from ctrlkit.core.request import Result
 from ctrlkit.decoding.job import Job
 from ctrlkit.decoding.stream import Stream
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.request import Result
 from ctrlkit.serving.replies import ApiError
 
 logger = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic_core import from_json
 
 from ctrlkit.controlled import ControlledModel
+from ctrlkit.core.request import Request
 from ctrlkit.decoding.job import Job
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.request import Request
 from ctrlkit.serving.replies import ApiError
 
 NEUTRAL: dict[str, list[Any]] = {
@@ -130,7 +130,7 @@ def make_job(parameters: Parameters, model: ControlledModel, max_prompt_tokens: 
     with _blaming("controls"):
         model.manifest.goals(request.controls, request.clamp)
     with _blaming("messages"):
-        job = model.check(request)
+        job = model.prepare(request)
     _check_length(len(job.prompt.ids), max_prompt_tokens)
     return job
 

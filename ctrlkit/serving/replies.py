@@ -7,9 +7,9 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from ctrlkit.dial import Dial, plain_number
-from ctrlkit.model.checkpoint import Manifest
-from ctrlkit.request import Result
+from ctrlkit.core.dial import Dial, plain_number
+from ctrlkit.core.request import Result
+from ctrlkit.store.manifest import Manifest
 
 Record = dict[str, Any]
 

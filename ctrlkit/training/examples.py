@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ctrlkit.dial import Dial
-from ctrlkit.messages import user_text
+from ctrlkit.core.dial import Dial
+from ctrlkit.core.messages import user_text
+from ctrlkit.core.tracker import Prefix, Tracker
+from ctrlkit.data.corpus import MeasuredRow
 from ctrlkit.model.conditioning import Conditioner, Tokens
-from ctrlkit.model.feedback import Prefix, Tracker
-from ctrlkit.training.corpus import MeasuredRow
 
 ENDING_TOKENS = 5
 ENDING_WEIGHT = 3.0

@@ -15,22 +15,22 @@ import torch
 from transformers import set_seed
 from transformers.integrations import get_available_reporting_integrations
 
+from ctrlkit.attributes.gauge import Gauge
+from ctrlkit.core.chat import ChatEncoder
 from ctrlkit.data.balancing import balancing_weights, draw_rows
+from ctrlkit.data.corpus import Corpus, build_corpus
 from ctrlkit.data.rows import Row
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.gauge import Gauge
 from ctrlkit.model import loading
 from ctrlkit.model.allocator import reuse_memory
-from ctrlkit.model.card import model_card
-from ctrlkit.model.chat import ChatEncoder
-from ctrlkit.model.checkpoint import Manifest, describe, write_manifest
 from ctrlkit.model.conditioning import Conditioner
+from ctrlkit.store.card import model_card
+from ctrlkit.store.manifest import Manifest, describe, write_manifest
 from ctrlkit.training import processes, zero
-from ctrlkit.training.corpus import Corpus, build_corpus
 from ctrlkit.training.examples import Examples
 from ctrlkit.training.folder import RunFolder
 from ctrlkit.training.learner import Learner
-from ctrlkit.training.settings import Settings
+from ctrlkit.training.settings import TrainingSettings
 from ctrlkit.training.trainer import ControlTrainer
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ _INCIDENTAL = {
 }
 
 
-def fit(settings: Settings, gauges: Sequence[Gauge], rows: Sequence[Row], folder: RunFolder) -> None:
+def fit(settings: TrainingSettings, gauges: Sequence[Gauge], rows: Sequence[Row], folder: RunFolder) -> None:
     device = loading.choose_device(settings.device)
     dtype = loading.choose_dtype(settings.dtype, device)
     if dtype == torch.float16:
@@ -155,7 +155,9 @@ def _publish(folder: RunFolder, learner: Learner, tokenizer: Any, manifest: Mani
         write_manifest(manifest, ready)
 
 
-def plan_examples(corpus: Corpus, conditioner: Conditioner, settings: Settings) -> tuple[Examples, int]:
+def plan_examples(
+    corpus: Corpus, conditioner: Conditioner, settings: TrainingSettings
+) -> tuple[Examples, int]:
     """Every example of the run, balanced over the dials' ranges, and the number of optimiser steps."""
     count = len(corpus.rows)
     epochs = settings.epochs or _default_epochs(count, len(corpus.dials), settings.data is None)

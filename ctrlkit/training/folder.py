@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.model.checkpoint import MANIFEST
+from ctrlkit.store.manifest import MANIFEST
 
 _LOCK = ".lock"
 _MODEL_FILES = ("adapter_*", "model*.safetensors*", "config.json", "generation_config.json")

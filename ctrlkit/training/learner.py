@@ -14,21 +14,21 @@ from torch.nn.utils import parametrize
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import is_flash_attn_2_available
 
+from ctrlkit.data.corpus import Corpus
 from ctrlkit.model import attention
-from ctrlkit.model.checkpoint import CONTROLS
 from ctrlkit.model.controls import Controls
 from ctrlkit.model.network import EMBEDDING, Network, feedback_sites, site_module
-from ctrlkit.training.corpus import Corpus
+from ctrlkit.store.manifest import CONTROLS
 from ctrlkit.training.counting import CountProbe
 from ctrlkit.training.loss import weighted_cross_entropy
-from ctrlkit.training.settings import Settings
+from ctrlkit.training.settings import TrainingSettings
 from ctrlkit.training.shaping import FeedbackShape
 
 
 class Learner(nn.Module):
     _adapted: Any
 
-    def __init__(self, lm: Any, settings: Settings, corpus: Corpus, sample: Sequence[int]) -> None:
+    def __init__(self, lm: Any, settings: TrainingSettings, corpus: Corpus, sample: Sequence[int]) -> None:
         """`sample` is some ordinary text's ids, which shows how large the model's activations are."""
         super().__init__()
         sites = feedback_sites(lm)
@@ -110,7 +110,7 @@ def _choose_attention(lm: Any, flash: bool) -> str:
     return lm.config._attn_implementation
 
 
-def _add_lora(lm: Any, settings: Settings) -> Any:
+def _add_lora(lm: Any, settings: TrainingSettings) -> Any:
     rank = settings.lora_rank
     transposed = any(isinstance(module, Conv1D) for module in lm.modules())
     config = LoraConfig(

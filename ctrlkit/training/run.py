@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ctrlkit.attribute import Attribute
+from ctrlkit.attributes.gauge import check_new_bounds
+from ctrlkit.attributes.protocol import Attribute
+from ctrlkit.attributes.registry import get_gauges
 from ctrlkit.data.reading import read_rows
 from ctrlkit.data.rows import Columns
 from ctrlkit.data.starter_set import starter_rows
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.gauge import check_new_bounds
-from ctrlkit.registry import get_gauges
 from ctrlkit.training import processes
 from ctrlkit.training.folder import RunFolder
-from ctrlkit.training.settings import Settings
+from ctrlkit.training.settings import TrainingSettings
 
 logger = logging.getLogger(__name__)
 
@@ -29,20 +29,20 @@ def train(
 ) -> Path:
     """Fine-tunes a model with one dial for each attribute, and returns the checkpoint's folder.
 
-    An attribute is an installed one's name, or an object. `options` are the fields of `Settings`.
+    An attribute is an installed one's name, or an object. `options` are the fields of `TrainingSettings`.
     Under a launcher such as torchrun, every process makes the same call.
     """
     if attributes:
         options["attributes"] = list(attributes) if isinstance(attributes, list | tuple) else [attributes]
-    return run_training(Settings.create(recipe, **options))
+    return run_training(TrainingSettings.create(recipe, **options))
 
 
-def run_training(settings: Settings) -> Path:
+def run_training(settings: TrainingSettings) -> Path:
     with processes.joined(settings.device):
         return _run(settings)
 
 
-def _run(settings: Settings) -> Path:
+def _run(settings: TrainingSettings) -> Path:
     gauges = get_gauges(settings.attributes, settings.attribute_settings)
     names = [*(gauge.name for gauge in gauges), *settings.label_columns]
     if len(set(names)) < len(names):

@@ -10,17 +10,16 @@ from typing import Any, get_args, get_origin
 
 import yaml
 
+from ctrlkit.attributes.gauge import is_number
+from ctrlkit.core.defaults import DEFAULT_MODEL, DEFAULT_REFERENCE
 from ctrlkit.errors import CtrlkitError, first_line
-from ctrlkit.gauge import is_number
-from ctrlkit.model.checkpoint import METHODS
+from ctrlkit.store.manifest import METHODS
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_REFERENCE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ZERO_STAGES = (0, 2, 3)
 
 
 @dataclass(frozen=True)
-class Settings:
+class TrainingSettings:
     """docs/training.md says what each one does."""
 
     attributes: list[Any] = field(default_factory=list)
@@ -98,7 +97,7 @@ class Settings:
             raise CtrlkitError("--resume and --overwrite contradict each other. Keep one.")
 
     @classmethod
-    def create(cls, recipe: str | os.PathLike[str] | None = None, **options: Any) -> "Settings":
+    def create(cls, recipe: str | os.PathLike[str] | None = None, **options: Any) -> "TrainingSettings":
         """A recipe's settings, with `options` on top."""
         merged = {**(_read_recipe(Path(recipe)) if recipe else {}), **options}
         known = [each.name for each in fields(cls)]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ctrlkit.dial import Dial
+from ctrlkit.core.dial import Dial
 from ctrlkit.model.conditioning import GAP, LEVEL
 from ctrlkit.model.controls import Interpolation
 

@@ -8,13 +8,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
-from ctrlkit.progress import progress
+from ctrlkit.core.terminal import progress
 from ctrlkit.training import processes
 from ctrlkit.training.batches import Collator
 from ctrlkit.training.examples import Examples
 from ctrlkit.training.folder import RunFolder
 from ctrlkit.training.learner import Learner
-from ctrlkit.training.settings import Settings
+from ctrlkit.training.settings import TrainingSettings
 
 _WEIGHTS = "trainable.safetensors"
 
@@ -24,7 +24,7 @@ class ControlTrainer(Trainer):
         self,
         learner: Learner,
         examples: Examples,
-        settings: Settings,
+        settings: TrainingSettings,
         folder: RunFolder,
         steps: int,
         mixed: bool,

@@ -19,11 +19,11 @@ from transformers.integrations.deepspeed import deepspeed_load_checkpoint, unset
 from transformers.trainer import SCHEDULER_NAME
 
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.model.checkpoint import CONTROLS
+from ctrlkit.store.manifest import CONTROLS
 from ctrlkit.training import processes
 from ctrlkit.training.examples import Examples
 from ctrlkit.training.learner import Learner
-from ctrlkit.training.settings import Settings
+from ctrlkit.training.settings import TrainingSettings
 from ctrlkit.training.trainer import ControlTrainer
 
 
@@ -67,7 +67,9 @@ def check_saved(folder: Path) -> None:
 
 
 class ZeroTrainer(ControlTrainer):
-    def __init__(self, learner: Learner, examples: Examples, settings: Settings, *others: Any) -> None:
+    def __init__(
+        self, learner: Learner, examples: Examples, settings: TrainingSettings, *others: Any
+    ) -> None:
         sizes = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
         copied = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
         config = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ctrlkit.dial import plain_number
+from ctrlkit.core.dial import plain_number
 from ctrlkit.errors import CtrlkitError
 
 Values = NDArray[np.float64]

@@ -8,10 +8,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from ctrlkit.core.messages import user_text
 from ctrlkit.data.measuring import answer_text
 from ctrlkit.data.rows import Row
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.messages import user_text
 
 MANIFEST = "manifest.json"
 FORMAT = "ctrlkit-data-1"

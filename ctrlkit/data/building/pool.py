@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from ctrlkit.attributes.gauge import Gauge
 from ctrlkit.data.building.bins import Bins, Values
 from ctrlkit.data.building.evaluation_sets import HeldOut
 from ctrlkit.data.building.filters import is_coding
@@ -19,7 +20,6 @@ from ctrlkit.data.building.streaming import batched
 from ctrlkit.data.building.workers import Workers
 from ctrlkit.data.measuring import answer_text
 from ctrlkit.data.rows import Row
-from ctrlkit.gauge import Gauge
 
 Ids = NDArray[np.int64]
 

@@ -15,8 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from ctrlkit import __version__
-from ctrlkit.attribute import Attribute
+from ctrlkit.attributes.gauge import Gauge, check_new_bounds
+from ctrlkit.attributes.protocol import Attribute
+from ctrlkit.attributes.registry import get_gauges
+from ctrlkit.core.dial import plain_number
+from ctrlkit.core.terminal import progress
 from ctrlkit.data.building.bins import DEFAULT_BINS, Bins, Values, check_bin_count
 from ctrlkit.data.building.evaluation_sets import HeldOut, read_evaluation_set, without_length_sentence
 from ctrlkit.data.building.filters import CODING_FILTERS, languages
@@ -39,11 +42,7 @@ from ctrlkit.data.building.workers import Workers
 from ctrlkit.data.reading import Source
 from ctrlkit.data.records import MAX_BYTES, MAX_ROWS
 from ctrlkit.data.rows import Columns, Row
-from ctrlkit.dial import plain_number
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.gauge import Gauge, check_new_bounds
-from ctrlkit.progress import progress
-from ctrlkit.registry import get_gauges
 
 logger = logging.getLogger(__name__)
 
@@ -137,7 +136,7 @@ def build(
                     "split": split,
                     "seed": seed,
                 },
-                "versions": {"ctrlkit": __version__, "langdetect": metadata.version("langdetect")},
+                "versions": {name: metadata.version(name) for name in ("ctrlkit", "langdetect")},
                 "sources": entries,
                 "evaluation": evaluation_entries,
                 "read": len(pool) + pool.dropped.total(),

@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from ctrlkit.core.terminal import progress
 from ctrlkit.data.building.evaluation_sets import HeldOut
 from ctrlkit.data.building.filters import in_language
 from ctrlkit.data.building.pool import Ids, Pool
 from ctrlkit.data.building.workers import Workers
-from ctrlkit.progress import progress
 
 Quotas = Callable[[Sequence[int]], list[int]]
 """From the rows that each bin has, how many to take from it."""

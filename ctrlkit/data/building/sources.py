@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from ctrlkit.core.dial import plain_number
 from ctrlkit.data.building.streaming import open_tables
 from ctrlkit.data.cells import ROLE_NAMES, as_number, as_text, from_json, is_blank
 from ctrlkit.data.reading import Source
 from ctrlkit.data.records import Record, Table
 from ctrlkit.data.rows import Columns, Row
 from ctrlkit.data.shapes import Need, Shape, has_column, usable_columns
-from ctrlkit.dial import plain_number
 from ctrlkit.errors import CtrlkitError
 
 PAPER_SOURCES = (

@@ -10,7 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ctrlkit.attribute import Attribute
+from ctrlkit.attributes.gauge import Gauge, check_new_bounds, is_number
+from ctrlkit.attributes.protocol import Attribute
+from ctrlkit.attributes.registry import get_gauges
+from ctrlkit.core.dial import plain_number
+from ctrlkit.core.terminal import format_table, progress
 from ctrlkit.data.building.bins import DEFAULT_BINS, Bins, check_bin_count
 from ctrlkit.data.building.folder import read_manifest
 from ctrlkit.data.building.sources import RowSource
@@ -19,12 +23,7 @@ from ctrlkit.data.building.workers import Workers
 from ctrlkit.data.measuring import answer_text
 from ctrlkit.data.reading import Source
 from ctrlkit.data.rows import Columns, Row
-from ctrlkit.dial import plain_number
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.gauge import Gauge, check_new_bounds, is_number
-from ctrlkit.progress import progress
-from ctrlkit.registry import get_gauges
-from ctrlkit.table import format_table
 
 logger = logging.getLogger(__name__)
 

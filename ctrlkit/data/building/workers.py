@@ -5,11 +5,11 @@ from typing import Any, TypeVar
 
 from joblib import Parallel, cpu_count, delayed
 
+from ctrlkit.attributes.gauge import Gauge
 from ctrlkit.data.building.streaming import batched
 from ctrlkit.data.measuring import measure_rows
 from ctrlkit.data.rows import Row
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.gauge import Gauge
 
 T = TypeVar("T")
 _LEAST_TASK = 16

@@ -1,0 +1,1 @@
+"""Dials, requests, results and the text of an answer as it grows. No torch."""

@@ -1,0 +1,79 @@
+"""Follows an answer as it grows, a token at a time. Training and decoding both measure through here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ctrlkit.attributes.gauge import Gauge
+from ctrlkit.attributes.sentences import ends_sentence, without_reasoning
+from ctrlkit.core.chat import ChatEncoder
+
+_LONGEST_CHARACTER = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Prefix:
+    """The answer so far. It never changes, so a search can go on from it any number of times."""
+
+    text: str
+    """What the user would get if the answer stopped here."""
+    sentence_ended: bool
+    values: tuple[float | None, ...]
+    states: tuple[Any, ...]
+    raw: str = ""
+    context: tuple[int, ...] = ()
+    """The last tokens turned into text: a token's spacing can depend on the one before it."""
+    pending: tuple[int, ...] = ()
+    """Tokens that hold only the first bytes of a character."""
+
+
+class Tracker:
+    def __init__(self, encoder: ChatEncoder, gauges: Sequence[Gauge], prompt: str) -> None:
+        self._decode = encoder.decode
+        self._gauges = gauges
+        self._prompt = prompt
+
+    def start(self) -> Prefix:
+        readings = [
+            (None, None) if g.slow else g.measure_prefix("", self._prompt, None) for g in self._gauges
+        ]
+        return Prefix("", False, tuple(value for value, _ in readings), tuple(state for _, state in readings))
+
+    def extend(self, prefix: Prefix, tokens: Sequence[int]) -> list[Prefix]:
+        """The prefix after each of `tokens`."""
+        written = self._write(prefix, tokens)
+        texts = [without_reasoning(raw).rstrip() for raw, _, _ in written]
+        ended = [ends_sentence(text) for text in texts]
+        columns = [self._read(index, prefix, texts, ended) for index in range(len(self._gauges))]
+        return [
+            Prefix(
+                texts[i], ended[i], tuple(c[i][0] for c in columns), tuple(c[i][1] for c in columns), *parts
+            )
+            for i, parts in enumerate(written)
+        ]
+
+    def _write(self, prefix: Prefix, tokens: Sequence[int]) -> list[tuple[str, Any, Any]]:
+        raw, context, pending = prefix.raw, prefix.context, prefix.pending
+        written = []
+        for token in tokens:
+            pending += (token,)
+            new = self._decode(context + pending)[len(self._decode(context)) :]
+            if not new.endswith("\ufffd") or len(pending) >= _LONGEST_CHARACTER:
+                raw, context, pending = raw + new, pending if new or not raw else context, ()
+            written.append((raw, context, pending))
+        return written
+
+    def _read(self, index: int, prefix: Prefix, texts: list[str], ended: list[bool]) -> list[tuple[Any, Any]]:
+        gauge, reading = self._gauges[index], (prefix.values[index], prefix.states[index])
+        changed = [text != before for text, before in zip(texts, [prefix.text, *texts], strict=False)]
+        due = [i for i in range(len(texts)) if changed[i] and (ended[i] or not gauge.slow)]
+        batch = gauge.measure_all([texts[i] for i in due], [self._prompt] * len(due)) if gauge.slow else []
+        measured = dict(zip(due, batch, strict=False))
+        readings = []
+        for i, text in enumerate(texts):
+            if i in measured:
+                reading = (measured[i], None)
+            elif changed[i] and not gauge.slow:
+                reading = gauge.measure_prefix(text, self._prompt, reading[1])
+            readings.append(reading)
+        return readings

@@ -1,0 +1,1 @@
+"""ctrlkit's own decode loop, on a transformers model."""

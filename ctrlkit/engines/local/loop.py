@@ -1,0 +1,177 @@
+"""The one decode loop. Every mode, batch, stream and thread shares its steps."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctrlkit.decoding.branch import Branch
+from ctrlkit.decoding.job import MAX_TOKENS, Job
+from ctrlkit.decoding.sampling import SHORTLIST, loop_penalties, sample, sample_shortlist
+from ctrlkit.decoding.search import Search, Strategy
+from ctrlkit.decoding.vocabulary import Vocabulary
+from ctrlkit.engines.local.runners import Runner
+from ctrlkit.errors import CtrlkitError
+
+_PROMPT_TOKENS_A_PASS = 1024
+
+
+@dataclass(eq=False)
+class _Task:
+    job: Job
+    strategy: Strategy
+    unfinished: int = 0
+    """How many of the branches that the strategy last yielded have yet to pause."""
+
+
+class Engine:
+    """It has no thread of its own: whoever is waiting for a result takes the next step, for everyone."""
+
+    def __init__(self, runner: Runner, vocabulary: Vocabulary, batch_size: int) -> None:
+        self._runner, self._vocabulary, self.batch_size = runner, vocabulary, batch_size
+        self._waiting: deque[Job] = deque()
+        self._ready: deque[tuple[_Task, Branch]] = deque()
+        self._rows: list[tuple[_Task, Branch]] = []
+        self._turn = threading.Condition()
+        self._stepping = False
+
+    def submit(self, job: Job) -> None:
+        self._waiting.append(job)
+
+    def run_until(self, done: Callable[[], bool]) -> None:
+        while True:
+            with self._turn:
+                self._turn.wait_for(lambda: done() or not self._stepping)
+                if done():
+                    return
+                self._stepping = True
+            try:
+                with torch.no_grad():
+                    self._step()
+            finally:
+                with self._turn:
+                    self._stepping = False
+                    self._turn.notify_all()
+
+    def _step(self) -> None:
+        starting: list[Job] = []
+        try:
+            self._start_jobs(starting)
+            self._fill_rows()
+            if self._rows:
+                self._advance_rows()
+        except BaseException as error:
+            # The cache may be half written (out of memory, Ctrl-C), so nothing in flight can be trusted.
+            failure = error if isinstance(error, Exception) else CtrlkitError("Decoding was interrupted.")
+            for job in [*starting, *(task.job for task, _ in [*self._rows, *self._ready])]:
+                job.outcome = job.outcome or failure
+            self._rows, self._ready = [], deque()
+            self._runner.clear()
+            raise
+
+    def _start_jobs(self, starting: list[Job]) -> None:
+        tokens, free = 0, self.batch_size - len(self._rows) - len(self._ready)
+        while self._waiting and len(starting) < free and tokens < _PROMPT_TOKENS_A_PASS:
+            job = self._waiting.popleft()
+            if not job.cancelled:
+                starting.append(job)
+                tokens += len(job.prompt.ids)
+        if not starting:
+            return
+        # A prompt's last token goes through an ordinary step, so every token is sampled in one place.
+        for job, memory in zip(
+            starting, self._runner.remember([job.prompt[:-1] for job in starting]), strict=True
+        ):
+            self._resume(_Task(job, Search(job, self._runner, self._vocabulary).run(memory)))
+
+    def _fill_rows(self) -> None:
+        longest = max((_length(*row) for row in self._rows), default=0)
+        while self._ready and len(self._rows) < self.batch_size:
+            task, branch = self._ready[0]
+            longest = max(longest, _length(task, branch))
+            if self._rows and longest * (len(self._rows) + 1) > MAX_TOKENS:
+                break
+            self._runner.add(branch.memory, _length(task, branch))
+            branch.memory = None
+            self._rows.append(self._ready.popleft())
+
+    def _advance_rows(self) -> None:
+        tokens, signals = zip(*(task.job.feed(branch) for task, branch in self._rows), strict=True)
+        logits = self._runner.step(tokens, np.stack(signals)).float()
+        self._restrain(logits)
+        values, indices = (each.tolist() for each in logits.topk(min(SHORTLIST, logits.shape[-1])))
+        paused = []
+        for row in reversed(range(len(self._rows))):
+            task, branch = self._rows[row]
+            shortlist = [
+                (token, values[row][0] - v) for token, v in zip(indices[row], values[row], strict=True)
+            ]
+            if not self._extend(task.job, branch, logits[row], shortlist):
+                branch.memory = self._runner.remove(row, remember=task.job.searches)
+                self._rows[row] = self._rows[-1]
+                self._rows.pop()
+                task.unfinished -= 1
+                paused += [task] * (task.unfinished == 0)
+        for task in paused:
+            self._resume(task)
+
+    def _restrain(self, logits: Tensor) -> None:
+        """Outside `plain` mode: no loops, no chat tokens, and no end while a count is short."""
+        vocabulary, edits = self._vocabulary, []
+        restrained = [row for row, (task, _) in enumerate(self._rows) if task.job.request.decoding != "plain"]
+        for row in restrained:
+            task, branch = self._rows[row]
+            edits += [(row, *edit) for edit in loop_penalties(branch.tokens, vocabulary).items()]
+            if task.job.holds_back_end(branch):
+                edits += [(row, token, torch.inf) for token in vocabulary.stops]
+        if restrained:
+            logits[
+                torch.tensor(restrained, device=logits.device)[:, None], vocabulary.unprintable
+            ] = -torch.inf
+        if edits:
+            rows, tokens, penalties = (
+                torch.tensor(each, device=logits.device) for each in zip(*edits, strict=True)
+            )
+            logits[rows, tokens] -= penalties
+
+    def _extend(self, job: Job, branch: Branch, logits: Tensor, shortlist: list[tuple[int, float]]) -> bool:
+        if job.cancelled or job.outcome:
+            return False
+        if job.request.temperature:
+            token = sample(logits, job.request.temperature, job.request.top_p, branch.rng)
+        elif branch.temperature:
+            token = sample_shortlist(shortlist, branch.temperature, branch.rng)
+        else:
+            token = shortlist[0][0]
+        if job.searches:
+            branch.alternatives.append([option for option in shortlist if option[0] != token])
+        try:
+            return job.append(branch, token, self._vocabulary)
+        except CtrlkitError as error:
+            job.outcome = error
+            return False
+
+    def _resume(self, task: _Task) -> None:
+        if task.job.cancelled or task.job.outcome:
+            return
+        try:
+            try:
+                while not (branches := next(task.strategy)):
+                    pass
+            except StopIteration as stop:
+                task.job.outcome = task.job.result(stop.value)
+                return
+        except Exception as error:
+            task.job.outcome = error
+            return
+        task.unfinished = len(branches)
+        self._ready.extend((task, branch) for branch in branches)
+
+
+def _length(task: _Task, branch: Branch) -> int:
+    """How many tokens the branch's row has seen: all but its newest."""
+    return len(task.job.prompt.ids) - 1 + len(branch.tokens)

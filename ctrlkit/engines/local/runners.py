@@ -1,0 +1,194 @@
+"""Runners hold the cache of the rows being decoded, and run the network over them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctrlkit.engines.local.tracing import TracedStep
+from ctrlkit.model.attention import Memory, Packed, Stepped
+from ctrlkit.model.conditioning import Signal, Tokens
+from ctrlkit.model.network import Network
+
+
+class Runner(Protocol):
+    """A *memory* is what a runner needs in order to go on from some tokens. It is never changed."""
+
+    def remember(self, sequences: Sequence[Tokens]) -> list[Any]: ...
+
+    def next_logits(self, sequences: Sequence[Tokens]) -> Tensor: ...
+
+    def add(self, memory: Any, length: int) -> None:
+        """Append a row that has seen the memory's first `length` tokens."""
+
+    def remove(self, row: int, remember: bool) -> Any:
+        """Drop a row. The last row takes its place."""
+
+    def clear(self) -> None: ...
+
+    def step(self, tokens: Sequence[int], signal: Signal) -> Tensor:
+        """Feed each row one token. Returns logits of shape (rows, vocabulary)."""
+
+
+class PlainRunner:
+    """One row at a time, on the model's own cache. It suits any model, and is the reference for the other."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._rows: list[tuple[Tokens, Any]] = []
+
+    def remember(self, sequences: Sequence[Tokens]) -> list[Tokens]:
+        return list(sequences)
+
+    def next_logits(self, sequences: Sequence[Tokens]) -> Tensor:
+        return torch.cat([self._run(sequence, None).logits[:, -1] for sequence in sequences])
+
+    def add(self, memory: Tokens, length: int) -> None:
+        self._rows.append((memory[:length], None))
+
+    def remove(self, row: int, remember: bool) -> Tokens:
+        seen = self._rows[row][0]
+        self._rows[row] = self._rows[-1]
+        self._rows.pop()
+        return seen
+
+    def clear(self) -> None:
+        self._rows = []
+
+    def step(self, tokens: Sequence[int], signal: Signal) -> Tensor:
+        logits = []
+        for row, (seen, cache) in enumerate(self._rows):
+            seen = Tokens([*seen.ids, tokens[row]], np.concatenate([seen.signal, signal[row : row + 1]]))
+            output = self._run(seen if cache is None else seen[-1:], cache)
+            self._rows[row] = seen, output.cache
+            logits.append(output.logits[:, -1])
+        return torch.cat(logits)
+
+    def _run(self, tokens: Tokens, cache: Any) -> Any:
+        inputs = torch.tensor([tokens.ids]), torch.from_numpy(tokens.signal)[None], torch.tensor([-1])
+        return self._network(
+            *(each.to(self._network.lm.device) for each in inputs), cache=cache, use_cache=True
+        )
+
+
+class _Segment(NamedTuple):
+    """The cache from `start` on. What came before is shared, so a candidate costs only its own tokens."""
+
+    layers: Memory
+    start: int = 0
+    earlier: "_Segment | None" = None
+
+
+class BatchRunner:
+    """Rows of any lengths in one preallocated cache, with no padding tokens and no copying between steps."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._device = network.lm.device
+        self._lengths: list[int] = []
+        self._origins: list[tuple[int, _Segment]] = []
+        self._cache: Memory = {}
+        self._shape = (0, 0)
+        self._forward = TracedStep(_Step(network))
+
+    def remember(self, sequences: Sequence[Tokens]) -> list[_Segment]:
+        memories: list[Memory] = [{} for _ in sequences]
+        self._run_packed(sequences, memories)
+        return [_Segment(memory) for memory in memories]
+
+    def next_logits(self, sequences: Sequence[Tokens]) -> Tensor:
+        return self._run_packed(sequences, None)
+
+    def add(self, memory: _Segment, length: int) -> None:
+        row = len(self._lengths)
+        self._reserve(row + 1, max([length, *self._lengths]) + 1, memory.layers)
+        segment: _Segment | None = memory
+        end = length
+        while segment:
+            if segment.start < end:
+                for layer, pair in segment.layers.items():
+                    for cached, remembered in zip(self._cache[layer], pair, strict=True):
+                        cached[row, :, segment.start : end] = remembered[:, : end - segment.start]
+                end = segment.start
+            segment = segment.earlier
+        self._lengths.append(length)
+        self._origins.append((length, memory))
+
+    def remove(self, row: int, remember: bool) -> _Segment:
+        length, last = self._lengths[row], len(self._lengths) - 1
+        segment = _Segment({}, *self._origins[row])
+        for layer, (keys, values) in self._cache.items():
+            if remember:
+                own = row, slice(None), slice(segment.start, length)
+                segment.layers[layer] = keys[own].clone(), values[own].clone()
+            if row != last:
+                for cached in (keys, values):
+                    cached[row, :, : self._lengths[last]] = cached[last, :, : self._lengths[last]]
+        self._lengths[row], self._origins[row] = self._lengths[last], self._origins[last]
+        del self._lengths[last], self._origins[last]
+        return segment
+
+    def clear(self) -> None:
+        self._lengths, self._origins, self._cache, self._shape = [], [], {}, (0, 0)
+
+    def step(self, tokens: Sequence[int], signal: Signal) -> Tensor:
+        rows, longest = len(self._lengths), max(self._lengths) + 1
+        self._reserve(rows, longest, self._cache)
+        inputs = (
+            torch.tensor(tokens, device=self._device)[:, None],
+            torch.from_numpy(signal).to(self._device)[:, None],
+            torch.tensor(self._lengths, device=self._device),
+            torch.arange(longest, device=self._device),
+            *(cached for _, pair in sorted(self._cache.items()) for cached in pair),
+        )
+        logits = self._forward(*inputs)
+        self._lengths = [length + 1 for length in self._lengths]
+        return logits
+
+    def _run_packed(self, sequences: Sequence[Tokens], memories: list[Memory] | None) -> Tensor:
+        layout = Packed.of([each.ids for each in sequences], min(each.silent for each in sequences))
+        layout.memories = memories
+        ids = layout.pack([torch.tensor(each.ids) for each in sequences])
+        signal = layout.pack([torch.from_numpy(each.signal) for each in sequences])
+        ends = torch.tensor(layout.lengths).cumsum(0) + layout.shared - 1
+        inputs = (each.to(self._device) for each in (ids, signal, ends))
+        positions = layout.positions().to(self._device)
+        return self._network(*inputs, position_ids=positions, use_cache=False, layout=layout).logits[0]
+
+    def _reserve(self, rows: int, length: int, like: Memory) -> None:
+        if rows <= self._shape[0] and length <= self._shape[1]:
+            return
+        # Sized by present need alone, so one long prompt doesn't leave every later row that wide.
+        self._shape = 1 << (rows - 1).bit_length(), max(length * 3 // 2, 384)
+        used_rows, used = len(self._lengths), max(self._lengths, default=0)
+        for layer, pair in list(like.items()):
+            keys, values = (
+                _zeros(t, (self._shape[0], t.shape[-3], self._shape[1], t.shape[-1])) for t in pair
+            )
+            if used_rows:
+                for new, old in zip((keys, values), self._cache[layer], strict=True):
+                    new[:used_rows, :, :used] = old[:used_rows, :, :used]
+            self._cache[layer] = keys, values
+
+
+def _zeros(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if not like.is_cpu:
+        return like.new_zeros(shape)
+    # NumPy asks the system for zeroed pages, so the part of a cache that is never reached costs nothing.
+    return torch.from_numpy(np.zeros(shape, dtype=f"i{like.element_size()}")).view(like.dtype)
+
+
+class _Step(torch.nn.Module):
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(
+        self, ids: Tensor, signal: Tensor, positions: Tensor, columns: Tensor, *cached: Tensor
+    ) -> Tensor:
+        layout = Stepped(dict(enumerate(zip(cached[::2], cached[1::2], strict=True))), positions, columns)
+        return self.network(
+            ids, signal, position_ids=positions[:, None], use_cache=False, layout=layout
+        ).logits[:, 0]

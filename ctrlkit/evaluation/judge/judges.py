@@ -1,0 +1,159 @@
+"""The two kinds of judge: a model behind an OpenAI-compatible endpoint, and a local one."""
+
+import os
+import re
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+from urllib.parse import urlsplit
+
+from ctrlkit.core.request import Request, Result
+from ctrlkit.errors import CtrlkitError, first_line
+
+MAX_CONCURRENCY = 64
+_LOCAL_TOKENS = 256
+_TIMEOUT = 300
+_REFUSALS = (400, 413, 422)
+
+
+@dataclass(frozen=True)
+class Opinion:
+    text: str
+    finish_reason: str
+    """`stop`, `length` if it was cut short, or `refused` if the judge wouldn't take this prompt."""
+
+
+Keep = Callable[[str, Opinion], None]
+"""Takes a prompt's key and its reply, as soon as that arrives."""
+
+
+@dataclass(frozen=True)
+class LocalJudge:
+    model: str
+    request: Request
+    model_options: Mapping[str, Any]
+
+    def ask(self, prompts: Mapping[str, str], keep: Keep) -> None:
+        from ctrlkit.controlled import ControlledModel
+
+        model = ControlledModel.from_base(self.model, **self.model_options)
+        template = replace(self.request, max_tokens=self.request.max_tokens or _LOCAL_TOKENS)
+        outcomes = model.generate_each(replace(template, prompt=each) for each in prompts.values())
+        for key, outcome in zip(prompts, outcomes, strict=True):
+            if isinstance(outcome, Result):
+                keep(key, Opinion(outcome.text, outcome.finish_reason))
+            else:
+                keep(key, Opinion(str(outcome), "refused"))
+
+
+class EndpointJudge:
+    def __init__(
+        self,
+        model: str,
+        request: Request,
+        endpoint: str,
+        api_key_env: str | None,
+        concurrency: int,
+        retries: int,
+    ) -> None:
+        _check_endpoint(endpoint)
+        if not 1 <= concurrency <= MAX_CONCURRENCY:
+            raise CtrlkitError(
+                f"Can't send {concurrency} requests at once. Choose from 1 to {MAX_CONCURRENCY}."
+            )
+        try:
+            import openai
+        except ImportError:
+            raise CtrlkitError("An endpoint needs the openai client: pip install openai.") from None
+        self._openai, self._key = openai, _read_key(api_key_env)
+        self._endpoint, self._concurrency, self._retries = endpoint, concurrency, retries
+        self._options: dict[str, Any] = {
+            "model": model,
+            "temperature": request.temperature,
+            "max_completion_tokens": request.max_tokens or openai.omit,
+            # The client would otherwise send an OpenAI account's details from the environment to any server.
+            "extra_headers": {
+                "Authorization": f"Bearer {self._key}" if self._key else openai.omit,
+                "OpenAI-Organization": openai.omit,
+                "OpenAI-Project": openai.omit,
+            },
+        }
+
+    def ask(self, prompts: Mapping[str, str], keep: Keep) -> None:
+        stopped, lock = threading.Event(), threading.Lock()
+        client = self._openai.OpenAI(
+            base_url=self._endpoint,
+            api_key="unused",
+            timeout=_TIMEOUT,
+            max_retries=self._retries,
+            http_client=self._openai.DefaultHttpxClient(follow_redirects=False),
+        )
+
+        def ask_one(key: str) -> None:
+            if stopped.is_set():
+                return
+            try:
+                reply = self._reply(client, prompts[key])
+                with lock:
+                    keep(key, reply)
+            except Exception:
+                stopped.set()
+                raise
+
+        with client, ThreadPoolExecutor(self._concurrency) as pool:
+            list(pool.map(ask_one, prompts))
+
+    def _reply(self, client: Any, prompt: str) -> Opinion:
+        """No error is chained, and no text passed on unscrubbed, since a server may echo the key."""
+        try:
+            messages = [{"role": "user", "content": prompt}]
+            choice = client.chat.completions.create(messages=messages, **self._options).choices[0]
+            text = self._scrub(choice.message.content or "")
+            return Opinion(text, "length" if choice.finish_reason == "length" else "stop")
+        except self._openai.APIStatusError as error:
+            cause = self._scrub(first_line(error))[:300]
+            if error.status_code in _REFUSALS:
+                return Opinion(cause, "refused")
+            if error.status_code in (401, 403):
+                cause = f"status {error.status_code}: name a variable that holds its key with --api-key-env"
+        except self._openai.OpenAIError as error:
+            cause = self._scrub(first_line(error))[:300]
+        except (AttributeError, LookupError, TypeError, ValueError):
+            cause = "its reply is not a chat completion"
+        raise CtrlkitError(
+            f"The judge at {self._endpoint} failed ({cause}). Check --endpoint and --model. "
+            "The verdicts so far are kept, so the same command goes on from here."
+        )
+
+    def _scrub(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if self._key else text
+
+
+def _check_endpoint(endpoint: str) -> None:
+    """The address isn't repeated in these messages, as it may hold a secret."""
+    try:
+        parts = urlsplit(endpoint)
+        good = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        good = False
+    if not good or not endpoint.isprintable():
+        raise CtrlkitError("The endpoint is not a web address. Write it like http://127.0.0.1:8000/v1.")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise CtrlkitError(
+            "The endpoint is recorded with the results, so it can't hold a login or a query. "
+            "Give a key through --api-key-env."
+        )
+
+
+def _read_key(variable: str | None) -> str:
+    if variable is None:
+        return ""
+    key = os.environ.get(variable, "").strip()
+    if not re.fullmatch(r"[\w.~+/=:-]+", key, re.ASCII):
+        raise CtrlkitError(
+            "The variable named by --api-key-env is unset, or holds characters that a key can't. "
+            "Give the name of an environment variable, such as OPENAI_API_KEY, not the key itself."
+        )
+    return key

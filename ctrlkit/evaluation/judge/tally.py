@@ -1,0 +1,79 @@
+"""Verdicts become rates: a table for the terminal, and files for later."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ctrlkit.core.terminal import format_table
+from ctrlkit.errors import CtrlkitError, first_line
+from ctrlkit.evaluation.intervals import prompt_key, rate_interval
+from ctrlkit.evaluation.report import read_figures, write_figures
+
+JUDGEMENT = "judgement.json"
+OUTCOMES = ("win", "tie", "loss")
+RATES = {"win": "Win", "tie": "Tie", "loss": "Loss", "win_or_tie": "Win or tie", "chose_first": "Chose first"}
+COUNTS = {"judged": "Judged", "unreadable": "Unreadable", "failed": "Failed", "unmatched": "Unmatched"}
+
+
+def tally(pairs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Counts, and each rate as `(rate, lower, upper)`, or None where there is no verdict to take it over."""
+    counts = Counter(pair["outcome"] for pair in pairs)
+    judged = [
+        (prompt_key(pair), pair["outcome"], pair["verdict"]) for pair in pairs if pair["outcome"] in OUTCOMES
+    ]
+    scores = {wanted: [(prompt, outcome == wanted) for prompt, outcome, _ in judged] for wanted in OUTCOMES}
+    scores["win_or_tie"] = [(prompt, outcome != "loss") for prompt, outcome, _ in judged]
+    scores["chose_first"] = [
+        (prompt, verdict == "a") for prompt, outcome, verdict in judged if outcome != "tie"
+    ]
+    rates = {key: rate_interval(found) if found else None for key, found in scores.items()}
+    return rates | {key: counts[key] for key in COUNTS} | {"judged": len(judged)}
+
+
+@dataclass(frozen=True)
+class Judgement:
+    summary: dict[str, Any]
+    pairs: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Judgement":
+        """The summary alone."""
+        try:
+            judgement = cls(read_figures(folder / JUDGEMENT))
+            str(judgement)
+        except (ValueError, LookupError, TypeError) as error:
+            raise CtrlkitError(
+                f"Can't read {folder / JUDGEMENT} ({first_line(error)}). Judge again, with --overwrite."
+            ) from error
+        return judgement
+
+    def bars(self) -> list[tuple[str, list[float]]]:
+        against = f"against {self.summary['against']}\njudged by {self.summary['setup']['judge']['model']}"
+        return [
+            (f"{run['name']} on {run['test_set']}\n{against}", [run[key][0] for key in OUTCOMES])
+            for run in self.summary["runs"]
+            if run["judged"]
+        ]
+
+    def __str__(self) -> str:
+        def percent(found: Sequence[float] | None) -> str:
+            return "{:.1%} ({:.0%} to {:.0%})".format(*found) if found else "-"
+
+        runs, judge = self.summary["runs"], self.summary["setup"]["judge"]["model"]
+        rows = [(title, *(percent(run[key]) for run in runs)) for key, title in RATES.items()]
+        rows += [(title, *(f"{run[key]:,}" for run in runs)) for key, title in COUNTS.items()]
+        table = format_table(("", *(run["name"] for run in runs)), rows)
+        return f"Against {self.summary['against']}, judged by {judge}, with 95% intervals\n\n{table}"
+
+    def write(self, folder: Path) -> None:
+        from ctrlkit.evaluation.plots import win_bars
+
+        with (folder / "pairs.jsonl").open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(pair) + "\n" for pair in self.pairs)
+        write_figures(folder / JUDGEMENT, self.summary)
+        (folder / "win_rates.png").unlink(missing_ok=True)
+        if bars := self.bars():
+            win_bars(bars).savefig(folder / "win_rates.png", dpi=130)

@@ -1,0 +1,175 @@
+"""`ctrlkit.json`, and the checks that a checkpoint passes before any weights load. No torch here."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from ctrlkit.attributes.gauge import Gauge
+from ctrlkit.attributes.protocol import Attribute
+from ctrlkit.attributes.registry import get_gauges, installed
+from ctrlkit.core.dial import Dial, Goal, Target
+from ctrlkit.errors import CtrlkitError, first_line
+
+FORMAT_VERSION = 1
+MANIFEST = "ctrlkit.json"
+CONTROLS = "controls.safetensors"
+METHODS = ("feedback", "cie", "ruler", "prompt")
+UNTUNED = "untuned"
+"""The method of a base model that is run as it is."""
+_ADAPTER = "adapter_model.safetensors"
+_HASH_LIMIT = 256 * 2**20
+
+_PROBE_PROMPT = "Describe the harbor, its boats and the people who work there."
+_PROBES = (
+    "The boats came in at dawn, and everyone was glad to see them.",
+    "It's a terrible, costly failure! Why didn't Dr. Ames warn us? \"Nobody asked,\" she said.",
+    "Three things matter:\n\n1. Hydrodynamic efficiency (about 42%).\n2. A well-kept café.\n3. Good luck",
+)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    base_model: str
+    base_revision: str | None
+    method: str
+    adapter: bool
+    dials: tuple[Dial, ...]
+    template_variables: dict[str, Any]
+    eos_ids: list[int]
+    context_length: int
+    longest_answer: int
+    """In tokens. The default limit on an answer's length follows from it."""
+    training: dict[str, Any]
+
+    def goals(self, controls: Mapping[str, Target], clamp: bool = False) -> list[Goal]:
+        """In the checkpoint's order, whatever order they were given in."""
+        names = [dial.name for dial in self.dials]
+        for name in controls:
+            if name not in names:
+                raise CtrlkitError(
+                    f"This checkpoint has no control '{name}'. Its controls: {', '.join(names)}."
+                )
+        return [dial.goal(controls[dial.name], clamp) for dial in self.dials if dial.name in controls]
+
+
+def write_manifest(manifest: Manifest, folder: Path) -> None:
+    """Describes the files already in `folder`."""
+    record = asdict(replace(manifest, dials=()))
+    del record["dials"]
+    record |= {
+        "format_version": FORMAT_VERSION,
+        "ctrlkit_version": metadata.version("ctrlkit"),
+        "attributes": [describe(dial) for dial in manifest.dials],
+        "files": {path.name: _fingerprint(path) for path in folder.iterdir() if path.suffix != ".md"},
+    }
+    (folder / MANIFEST).write_text(json.dumps(record, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def describe(dial: Dial) -> dict[str, Any]:
+    record = {key: getattr(dial, key) for key in ("name", "bounds", "trained", "direction", "step")}
+    if gauge := dial.gauge:
+        record["plugin"] = {
+            "package": gauge.package,
+            "version": gauge.version,
+            "settings": gauge.settings,
+            "probes": [list(pair) for pair in zip(_PROBES, _probe(gauge, _PROBES), strict=True)],
+        }
+    return record
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """`ctrlkit.json` as it is written. The files that it lists all lie directly in the folder."""
+    with _reading(folder):
+        record = json.loads((folder / MANIFEST).read_text(encoding="utf-8-sig"))
+        if record["format_version"] > FORMAT_VERSION:
+            raise CtrlkitError(f"{folder} was saved by a newer ctrlkit. Upgrade ctrlkit to open it.")
+        for name, _ in record["files"].items():
+            if not re.fullmatch(r"\w[\w.-]*", name):
+                raise _damaged(folder, f"it lists the file {name!r}")
+        return record
+
+
+def check_files(folder: Path, record: dict[str, Any]) -> None:
+    for name, fingerprint in record["files"].items():
+        if not (folder / name).is_file():
+            raise _damaged(folder, f"{name} is missing")
+        if _fingerprint(folder / name) != fingerprint:
+            raise _damaged(folder, f"{name} is cut short or changed")
+    # Without this file PEFT would read a pickle in its place.
+    if record.get("adapter") and _ADAPTER not in record["files"]:
+        raise _damaged(folder, f"{_ADAPTER} is missing")
+
+
+def read_manifest(folder: Path, attributes: Iterable[Attribute] = ()) -> Manifest:
+    """Also checks the files, and that each attribute is at hand and measures as it did in training."""
+    given = {gauge.name: gauge for gauge in get_gauges(attributes)}
+    record = read_record(folder)
+    check_files(folder, record)
+    with _reading(folder):
+        if record["method"] not in METHODS:
+            raise _damaged(folder, f"its method is {record['method']!r}")
+        fields = {name: record[name] for name in Manifest.__dataclass_fields__ if name != "dials"}
+        return Manifest(dials=tuple(_dial(each, given) for each in record["attributes"]), **fields)
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except CtrlkitError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise _damaged(folder, f"{MANIFEST} can't be read: {first_line(error)}") from error
+
+
+def _damaged(folder: Path, cause: str) -> CtrlkitError:
+    return CtrlkitError(f"The checkpoint in {folder} is damaged ({cause}). Copy it again, or train again.")
+
+
+def _fingerprint(path: Path) -> dict[str, Any]:
+    if path.suffix != ".safetensors":
+        # Line endings may change in transit, as git does on Windows.
+        return {"sha256": hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()}
+    size = path.stat().st_size
+    if size > _HASH_LIMIT:
+        return {"bytes": size}
+    with path.open("rb") as file:
+        return {"sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+
+
+def _probe(gauge: Gauge, texts: Sequence[str]) -> list[float | None]:
+    return gauge.measure_all(texts, [_PROBE_PROMPT] * len(texts))
+
+
+def _dial(record: dict[str, Any], given: Mapping[str, Gauge]) -> Dial:
+    name, plugin = record["name"], record.get("plugin")
+    dial = Dial(name, tuple(record["bounds"]), tuple(record["trained"]), record["direction"], record["step"])
+    if plugin is None:
+        return dial
+    if name not in given and name not in installed().gauges:
+        remedy = f"Install the plugin {plugin['package']}" if plugin["package"] else "Install it as a plugin"
+        missing = (
+            f"This checkpoint needs the attribute '{name}', which isn't installed. {remedy}, or pass the "
+            "object: ControlledModel.from_pretrained(..., attributes=[...])."
+        )
+        raise CtrlkitError("\n".join([missing, *installed().problems]))
+    gauge = (given.get(name) or installed().get(name)).configured(plugin["settings"])
+    texts, before = zip(*plugin["probes"], strict=True)
+    for text, then, now in zip(texts, before, _probe(gauge, texts), strict=True):
+        # The margin lets a neural measure differ a little between devices.
+        if then != now and (
+            None in (then, now) or not math.isclose(then, now or 0, abs_tol=1e-4 * dial.span)
+        ):
+            version = f"{plugin['package']} {plugin['version']}" if plugin["package"] else "the attribute"
+            raise CtrlkitError(
+                f"{gauge} now measures differently: {now} where training got {then}, for {text[:40]!r}. "
+                f"Go back to {version} as it was then, or train again."
+            )
+    return replace(dial, gauge=gauge)

@@ -1,0 +1,219 @@
+"""`sweep`: trains and scores each point of the grid. Run again, it goes on where it stopped."""
+
+import gc
+import hashlib
+import itertools
+import json
+import logging
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from ctrlkit.attributes.gauge import check_new_bounds
+from ctrlkit.attributes.protocol import Attribute
+from ctrlkit.attributes.registry import get_gauges
+from ctrlkit.core.request import Request
+from ctrlkit.data.rows import Columns
+from ctrlkit.errors import CtrlkitError
+from ctrlkit.evaluation.report import SUMMARY, Report, read_figures, write_figures
+from ctrlkit.training.run import run_training
+from ctrlkit.training.settings import TrainingSettings
+from ctrlkit.training.sweep.results import METRICS, Sweep, Trial
+from ctrlkit.training.sweep.subset import as_jsonl, draw_subset
+
+logger = logging.getLogger(__name__)
+
+MAX_TRIALS = 200
+_IDENTITY, _TRAINING, _SELECTION, _LOCK = "sweep.json", "train.jsonl", "selection.jsonl", ".lock"
+_FROM_SUBSET: dict[str, Any] = dict.fromkeys(("split", "prompt_column", "answer_column", "context_column"))
+# These may differ between a sweep and its resumption. The data is compared by content.
+_INCIDENTAL = {
+    *("data", *_FROM_SUBSET, "epochs", "learning_rate", "device", "gradient_checkpointing"),
+    *("save_steps", "report_to", "eval_prompts", "reference", "output"),
+}
+
+
+def sweep(
+    attributes: Sequence[str | Attribute] | str = (),
+    *,
+    recipe: str | os.PathLike[str] | None = None,
+    epochs: Sequence[float] = (3, 5, 7),
+    learning_rates: Sequence[float] = (5e-6, 1e-5, 5e-5, 1e-4),
+    rows: int = 10_000,
+    selection_rows: int = 200,
+    metric: str = "mae",
+    decoding: str = "plain",
+    launcher: str | None = None,
+    discard_models: bool = False,
+    output: str | os.PathLike[str] = "runs/sweep",
+    **options: Any,
+) -> Sweep:
+    """docs/comparing.md describes each argument. `options` are the settings of `train`."""
+    if attributes:
+        options["attributes"] = list(attributes) if isinstance(attributes, list | tuple) else [attributes]
+    # A recipe's step count would override the grid's epochs.
+    settings = replace(
+        TrainingSettings.create(recipe, **options), max_steps=None, resume=False, overwrite=False
+    )
+    grid = [
+        replace(settings, epochs=count, learning_rate=rate)
+        for count, rate in itertools.product(dict.fromkeys(epochs), dict.fromkeys(learning_rates))
+    ]
+    gauges = get_gauges(settings.attributes, settings.attribute_settings)
+    check_new_bounds(settings.bounds, [*(gauge.name for gauge in gauges), *settings.label_columns])
+    by_name = all(isinstance(each, str) for each in settings.attributes)
+    Request("", decoding=decoding)
+    faults = {
+        "A sweep draws its rows from your training data. Give it with --data.": settings.data is None,
+        "A labelled column can't be scored. Add an --attribute.": not gauges,
+        f"The grid has {len(grid)} points. Give from 1 to {MAX_TRIALS}.": not 0 < len(grid) <= MAX_TRIALS,
+        "--rows and --selection-rows must be 1 or more.": min(rows, selection_rows) < 1,
+        f"There is no metric '{metric}'. Use one of {', '.join(METRICS)}.": metric not in METRICS,
+        "A launcher can't be handed an attribute object. Install it as a plugin.": launcher and not by_name,
+        "Start a sweep as one process, and give torchrun or the like as its --launcher.": (
+            os.environ.get("WORLD_SIZE", "1") != "1"
+        ),
+    }
+    for message in (message for message, found in faults.items() if found):
+        raise CtrlkitError(message)
+
+    training, selection = draw_subset(settings, gauges, rows, selection_rows)
+    logger.info("Training on %d rows, and selecting on %d others.", len(training), len(selection))
+    files = {_TRAINING: as_jsonl(training), _SELECTION: as_jsonl(selection)}
+    identity = {key: value for key, value in _changed(settings).items() if key not in _INCIDENTAL}
+    identity |= {
+        "attributes": {gauge.name: gauge.settings for gauge in gauges},
+        "rows": hashlib.sha256(json.dumps(files).encode()).hexdigest(),
+        "decoding": decoding,
+    }
+    if reference := _reference(settings):
+        from ctrlkit.model.loading import load_config
+
+        load_config(reference)
+    folder = Path(output).expanduser()
+    with _claimed(folder, identity, files):
+        trials = []
+        for number, point in enumerate(grid, 1):
+            logger.info("Trial %d of %d: %s.", number, len(grid), _trial_name(point))
+            trials.append(_trial(point, folder, decoding, launcher, discard_models))
+        if not any(trial.summary for trial in trials):
+            raise CtrlkitError(f"No trial finished. {trials[0].error}")
+        found = Sweep(folder, metric, trials)
+        best: dict[str, Any] = {"epochs": found.best.epochs, "learning_rate": found.best.learning_rate}
+        write_figures(
+            folder / "results.json", {"metric": metric, "best": best, "trials": [*map(asdict, trials)]}
+        )
+        if by_name and isinstance(settings.data, str):
+            _write_recipe(replace(settings, **best), folder / "best.yaml")
+    return found
+
+
+@contextmanager
+def _claimed(folder: Path, identity: Mapping[str, Any], files: Mapping[str, str]) -> Iterator[None]:
+    """Holds the folder for this sweep, whose trials mustn't mix with those of other settings."""
+    if not (folder / _IDENTITY).exists() and any(each.name != _LOCK for each in folder.glob("*")):
+        raise CtrlkitError(f"{folder} holds files that aren't a sweep. Choose another --output.")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / _LOCK).acquire(blocking=False)
+    except Timeout:
+        raise CtrlkitError(
+            f"Another sweep is running in {folder}. Wait, or choose another --output."
+        ) from None
+    with lock:
+        if any(each.is_dir() for each in folder.glob("epochs-*/*")):
+            saved, now = read_figures(folder / _IDENTITY), json.loads(json.dumps(identity))
+            if changed := sorted(key for key in saved | now if saved.get(key) != now.get(key)):
+                raise CtrlkitError(
+                    f"The sweep in {folder} was started with different {', '.join(changed)}. "
+                    "Repeat the original command to go on with it, or choose another --output."
+                )
+        write_figures(folder / _IDENTITY, identity)
+        for name, text in files.items():
+            (folder / name).write_text(text, encoding="utf-8")
+        yield
+
+
+def _trial_name(point: TrainingSettings) -> str:
+    return f"epochs-{point.epochs:.12g}_rate-{point.learning_rate:.12g}"
+
+
+def _trial(
+    point: TrainingSettings, folder: Path, decoding: str, launcher: str | None, discard: bool
+) -> Trial:
+    assert point.epochs and point.learning_rate
+    place = folder / _trial_name(point)
+    model, scores = place / "model", place / "evaluation"
+    if not (scores / SUMMARY).exists():
+        subset: dict[str, Any] = {
+            "data": str(folder / _TRAINING),
+            "output": str(model),
+            "resume": True,
+            "eval_prompts": 0,
+        }
+        try:
+            _train(replace(point, **subset | _FROM_SUBSET), launcher, place / "recipe.yaml")
+            gc.collect()
+            _score(point, model, folder / _SELECTION, decoding, scores)
+        except CtrlkitError as error:
+            # A rate that is too high diverges, and the rest of the grid is still worth running.
+            logger.warning("The trial failed. %s", error)
+            return Trial(point.epochs, point.learning_rate, error=str(error))
+        finally:
+            gc.collect()
+    if discard and model.exists():
+        shutil.rmtree(model)
+    return Trial(point.epochs, point.learning_rate, Report.read(scores).summary)
+
+
+def _train(settings: TrainingSettings, launcher: str | None, recipe: Path) -> None:
+    if launcher is None:
+        run_training(settings)
+        return
+    _write_recipe(settings, recipe)
+    # Its output joins the progress on stderr.
+    if status := subprocess.call([*shlex.split(launcher), "train", "--recipe", str(recipe)], stdout=2):
+        raise CtrlkitError(f"The launcher stopped with status {status}. Its messages are above.")
+
+
+def _score(settings: TrainingSettings, model: Path, selection: Path, decoding: str, output: Path) -> None:
+    from ctrlkit.controlled import ControlledModel
+    from ctrlkit.evaluation.run import evaluate
+
+    objects = [each for each in settings.attributes if not isinstance(each, str)]
+    evaluate(
+        ControlledModel.from_pretrained(model, attributes=objects, load=False, device=settings.device),
+        selection,
+        columns=Columns(labels=tuple(settings.label_columns)),
+        reference=_reference(settings),
+        interference_prompts=0,
+        decoding=decoding,
+        clamp=True,
+        output=output,
+    )
+
+
+def _reference(settings: TrainingSettings) -> str | None:
+    return None if settings.reference.lower() == "none" else settings.reference
+
+
+def _changed(settings: TrainingSettings) -> dict[str, Any]:
+    """The settings that differ from their defaults."""
+    usual = TrainingSettings(attributes=[None])
+    values = {each.name: getattr(settings, each.name) for each in fields(settings)}
+    return {name: value for name, value in values.items() if value != getattr(usual, name)}
+
+
+def _write_recipe(settings: TrainingSettings, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    body = yaml.safe_dump(_changed(settings), sort_keys=False)
+    path.write_text(f"# ctrlkit train --recipe {shlex.quote(str(path))}\n{body}", encoding="utf-8")
