@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+from datetime import date
 from pathlib import Path
 
 import datasets
@@ -332,6 +333,17 @@ def test_request_rows(write):
     for source in sources:
         assert [row.controls for row in read_rows(source, need="prompt")] == [{"a": 50}, {"b": 0.5}, None]
     assert "row 1, column 'controls'" in message_of([{"prompt": "Q", "controls": 50}], need="prompt")
+
+
+def test_other_columns_come_back_if_asked_for(write):
+    record = {"id": "007", "prompt": "Q", "context": "C", "answer": "A", "n": 3}
+    for source in (write("a.jsonl", json.dumps(record)), datasets.Dataset.from_list([record])):
+        assert read_rows(source)[0].extras == {}
+        assert read_rows(source, extras=True)[0].extras == {"id": "007", "n": 3}
+    [row] = read_rows(write("a.csv", "Title\nid,prompt,answer,n\n007,Q,A,3\n"), need="prompt", extras=True)
+    assert row.extras == {"id": "007", "answer": "A", "n": "3"}
+    [row] = read_rows([{"text": "A", "day": date(2024, 1, 2), "n": float("nan")}], need="answer", extras=True)
+    assert row.extras == {"day": "2024-01-02", "n": None}
 
 
 def test_labels(write):

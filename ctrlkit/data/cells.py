@@ -65,6 +65,11 @@ def from_json(value: object, example: str) -> Any:
         raise CtrlkitError(f"it is not valid JSON. Write it like {example}.") from None
 
 
+def as_json(value: object) -> Any:
+    """The value in JSON's own types: a date becomes text, and NaN null."""
+    return json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+
+
 def as_controls(value: object) -> dict[str, object]:
     example = '{"word_count": 50}'
     if not isinstance(controls := from_json(value, example), Mapping):

@@ -21,12 +21,19 @@ _USUAL_COLUMNS = Columns()
 
 
 def read_rows(
-    source: Source, columns: Columns = _USUAL_COLUMNS, *, split: str | None = None, need: Need = "both"
+    source: Source,
+    columns: Columns = _USUAL_COLUMNS,
+    *,
+    split: str | None = None,
+    need: Need = "both",
+    extras: bool = False,
 ) -> list[Row]:
     """Every row of `source`, in order. `need` says which of prompt and answer it must have."""
     rows: list[Row] = []
-    for table in read_tables(source, split, usable_columns(columns)):
-        rows += map(Shape(table, columns, need).row, table.records)
+    is_text = isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in TEXT_SUFFIXES
+    wanted = bool if extras and not is_text else usable_columns(columns)
+    for table in read_tables(source, split, wanted):
+        rows += map(Shape(table, columns, need, extras).row, table.records)
         check_size(table.name, rows=len(rows))
     return rows
 

@@ -1,6 +1,7 @@
 """A prompt with its answer, whatever shape its file had."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ctrlkit.core.messages import Messages
 
@@ -16,6 +17,8 @@ class Row:
     """Numbers read from the labelled columns that were asked for."""
     controls: dict[str, object] | None = None
     """The `controls` object of a request row, as written."""
+    extras: dict[str, Any] = field(default_factory=dict)
+    """If asked for, the other columns' cells. Where only prompts are needed, an answer's column is one."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, Literal, TypeVar
 
 from ctrlkit.core.messages import Messages, as_messages
-from ctrlkit.data.cells import as_controls, as_number, as_text, as_turns, is_blank
+from ctrlkit.data.cells import as_controls, as_json, as_number, as_text, as_turns, is_blank
 from ctrlkit.data.records import Record, Table, Wanted
 from ctrlkit.data.rows import Columns, Row
 from ctrlkit.errors import CtrlkitError
@@ -45,7 +45,7 @@ class _RowError(Exception):
 class Shape:
     """The columns of one table, by what they mean. Several may share a meaning if no row is in doubt."""
 
-    def __init__(self, table: Table, columns: Columns, need: Need) -> None:
+    def __init__(self, table: Table, columns: Columns, need: Need, extras: bool = False) -> None:
         self.table, self.need = table, need
         self.labels = {label: self._named(label)[0] for label in columns.labels}
         self.prompts, self.answers, self.contexts = map(
@@ -70,6 +70,9 @@ class Shape:
             raise self._missing("no column of prompts", "Name one with --prompt-column.")
         if need != "prompt" and not (self.answers or self.conversations or self._prompts_hold_answers()):
             raise self._missing("no column of answers", "Name one with --answer-column.")
+        taken = {*self.prompts, *self.conversations, *self.contexts, *self.systems, *self.controls}
+        taken.update(self.labels.values(), () if need == "prompt" else self.answers)
+        self.extras = self._distinct([column for column in table.columns if extras and column not in taken])
 
     def _prompts_hold_answers(self) -> bool:
         """Whether the prompts are whole conversations, under a name of the user's choosing."""
@@ -108,6 +111,7 @@ class Shape:
                 record.number,
                 {name: value for name, value in labels.items() if value is not None},
                 _one(record, self.controls, as_controls),
+                {column: as_json(record.cells[column]) for column in self.extras if column in record.cells},
             )
         except _RowError as error:
             raise CtrlkitError(f"{self.table.name}, {record.place}{error}") from None
