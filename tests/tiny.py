@@ -90,11 +90,30 @@ def make_base(folder, architecture="llama", template=CHATML, dtype=torch.float32
     return str(folder)
 
 
+def pretrain(base, steps=150):
+    """Teaches a base model the toy language, with no dials, so that an adapter has something to build on."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    lm = transformers.AutoModelForCausalLM.from_pretrained(base)
+    optimizer = torch.optim.AdamW(lm.parameters(), 5e-3, fused=True)
+    for step in range(steps):
+        chats = [
+            [{"role": "user", "content": row["instruction"]}, {"role": "assistant", "content": row["answer"]}]
+            for row in toy_rows(20, seed=step)[step % 2 :: 2]
+        ]
+        batch = tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt")
+        lm(**batch, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    lm.save_pretrained(base)
+    return base
+
+
 def train_toy(base, output, attributes=("word_count",), **options):
     """From scratch, unless told otherwise."""
     defaults = {
         "data": toy_rows(),
         "bounds": {"word_count": (1, 20)} if "word_count" in attributes else {},
+        "method": "feedback",
         "full": True,
         "max_steps": 250,
         "batch_size": 8,
