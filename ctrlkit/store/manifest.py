@@ -67,7 +67,11 @@ def write_manifest(manifest: Manifest, folder: Path) -> None:
         "format_version": FORMAT_VERSION,
         "ctrlkit_version": metadata.version("ctrlkit"),
         "attributes": [describe(dial) for dial in manifest.dials],
-        "files": {path.name: _fingerprint(path) for path in folder.iterdir() if path.suffix != ".md"},
+        "files": {
+            path.relative_to(folder).as_posix(): _fingerprint(path)
+            for path in folder.rglob("*")
+            if path.is_file() and path.suffix != ".md"
+        },
     }
     (folder / MANIFEST).write_text(json.dumps(record, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
@@ -85,13 +89,13 @@ def describe(dial: Dial) -> dict[str, Any]:
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    """`ctrlkit.json` as it is written. The files that it lists all lie directly in the folder."""
+    """`ctrlkit.json` as it is written. The files that it lists all lie inside the folder."""
     with _reading(folder):
         record = json.loads((folder / MANIFEST).read_text(encoding="utf-8-sig"))
         if record["format_version"] > FORMAT_VERSION:
             raise CtrlkitError(f"{folder} was saved by a newer ctrlkit. Upgrade ctrlkit to open it.")
         for name, _ in record["files"].items():
-            if not re.fullmatch(r"\w[\w.-]*", name):
+            if not re.fullmatch(r"(additional_chat_templates/)?\w[\w.-]*", name):
                 raise _damaged(folder, f"it lists the file {name!r}")
         return record
 
