@@ -1,10 +1,10 @@
 """`ControlledModel`: a trained checkpoint, ready to answer."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +13,14 @@ from ctrlkit.core.chat import ChatEncoder
 from ctrlkit.core.dial import Dial, Target
 from ctrlkit.core.messages import Prompt
 from ctrlkit.core.request import Request, Result
+from ctrlkit.decoding.engine import Engine
 from ctrlkit.decoding.job import Job
 from ctrlkit.decoding.stream import Stream
 from ctrlkit.decoding.vocabulary import Vocabulary
-from ctrlkit.engines.local.kernels import pack_linears
-from ctrlkit.engines.local.loop import Engine
-from ctrlkit.engines.local.runners import BatchRunner, PlainRunner
+from ctrlkit.engines.local.opening import open_local_engine
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.model import attention, loading, weights
+from ctrlkit.model import loading
 from ctrlkit.model.conditioning import Conditioner
-from ctrlkit.model.network import Network
 from ctrlkit.store import hub
 from ctrlkit.store.hub import locate
 from ctrlkit.store.manifest import UNTUNED, Manifest, read_manifest
@@ -54,6 +52,8 @@ class ControlledModel:
         source = (str(folder), None) if folder else (manifest.base_model, manifest.base_revision)
         encoder = ChatEncoder(loading.load_tokenizer(*source), manifest.template_variables, manifest.eos_ids)
         self.conditioner = Conditioner(manifest.method, manifest.dials, encoder)
+        self._vocabulary, self._loading = Vocabulary(encoder), threading.Lock()
+        self._engine: Engine | None = None
 
     @classmethod
     def from_pretrained(
@@ -105,7 +105,7 @@ class ControlledModel:
         return {dial.name: dial for dial in self.manifest.dials}
 
     def load(self) -> "ControlledModel":
-        _ = self._engine
+        _ = self.engine
         return self
 
     def generate(self, prompt: Prompt, controls: Targets | None = None, **options: Any) -> Result:
@@ -114,7 +114,7 @@ class ControlledModel:
 
     def stream(self, prompt: Prompt, controls: Targets | None = None, **options: Any) -> Stream:
         job = self.prepare(Request(prompt, {} if controls is None else controls, **options))
-        return Stream(self._engine, job)
+        return Stream(self.engine, job)
 
     def generate_batch(
         self, prompts: Sequence[Prompt], controls: Targets | Sequence[Targets] | None = None, **options: Any
@@ -146,7 +146,7 @@ class ControlledModel:
 
     def _start_each(self, requests: Iterable[Request]) -> Iterator[Stream | CtrlkitError]:
         """Keeps enough later requests under way to fill the batch."""
-        engine, ahead = self._engine, deque[Stream | CtrlkitError]()
+        engine, ahead = self.engine, deque[Stream | CtrlkitError]()
         for request in requests:
             try:
                 ahead.append(Stream(engine, self.prepare(request)))
@@ -158,22 +158,19 @@ class ControlledModel:
 
     def prepare(self, request: Request) -> Job:
         """Raises CtrlkitError if the request can't be served. Needs no weights."""
-        return Job(request, self.manifest, self.conditioner)
+        return Job(request, self.manifest, self.conditioner, self._vocabulary)
 
-    @cached_property
-    def _engine(self) -> Engine:
-        manifest, controls = self.manifest, None
-        if self.folder:
-            controls = weights.load_controls(self.folder, manifest).to(self.device)
-            lm = weights.load_tuned_lm(self.folder, manifest, self.dtype)
-        else:
-            lm = loading.load_lm(manifest.base_model, manifest.base_revision, self.dtype)
-        lm.to(self.device)
-        batched = self._fast and attention.supports_layouts(lm)
-        if batched:
-            lm.set_attn_implementation(attention.NAME)
-            pack_linears(lm)
-        network = Network(lm, controls).eval().requires_grad_(False)
-        runner = BatchRunner(network) if batched else PlainRunner(network)
-        vocabulary = Vocabulary(self.conditioner.encoder, lm.config.get_text_config().vocab_size, self.device)
-        return Engine(runner, vocabulary, self._batch_size)
+    @property
+    def engine(self) -> Engine:
+        """Loads the weights, once, whichever threads ask."""
+        with self._loading:
+            self._engine = self._engine or open_local_engine(
+                self.manifest,
+                self.folder,
+                self.conditioner,
+                self.device,
+                self.dtype,
+                self._batch_size,
+                self._fast,
+            )
+        return self._engine

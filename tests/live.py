@@ -26,7 +26,7 @@ class Live:
         self.model, self.server, self.url = model, server, server.url
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
         self.batches, self.last_step = [], float("inf")
-        runner, step = model._engine._runner, model._engine._runner.step
+        runner, step = model.engine._runner, model.engine._runner.step
 
         def watched(tokens, signal):
             wait_until(lambda: len(self.batches) < self.last_step)

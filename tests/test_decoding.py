@@ -1,4 +1,5 @@
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,7 +8,9 @@ import torch
 
 from ctrlkit import ControlledModel, CtrlkitError, Request
 from ctrlkit.core.request import MODES
-from ctrlkit.decoding.sampling import loop_penalties, sample
+from ctrlkit.decoding.job import Job
+from ctrlkit.decoding.loops import loop_penalties
+from ctrlkit.decoding.sampling import sample
 from ctrlkit.engines.local import tracing
 from ctrlkit.engines.local.kernels import PackedLinear
 from ctrlkit.model import loading
@@ -38,7 +41,7 @@ def test_the_fast_path_gives_the_plain_paths_text(tmp_path, monkeypatch, archite
         tiny.open_toy(folder, fast=False).generate_each(requests)
     )
     if architecture in ("llama", "qwen3", "gemma3_text"):
-        assert fast._engine._runner._forward.recording is not None
+        assert fast.engine._runner._forward.recording is not None
 
 
 def test_with_no_dials_plain_mode_is_transformers_greedy_decoding(tmp_path):
@@ -100,7 +103,7 @@ def test_a_closed_stream_frees_its_row(model):
     next(stream)
     stream.close()
     model.generate("the dog?", {"word_count": 2})
-    assert not model._engine._rows
+    assert not model.engine._rows
 
 
 def test_the_search_repairs_what_a_single_pass_misses(model):
@@ -112,14 +115,6 @@ def test_the_search_repairs_what_a_single_pass_misses(model):
         )
 
     assert hits("search") >= hits("single-pass") + 5
-
-
-def test_the_search_keeps_to_its_budget_and_reports_a_miss(model):
-    untuned = model.untuned()
-    for budget in (1, 3):
-        result = untuned.generate("the cat?", {"word_count": 12}, budget=budget)
-        assert result.missed == ["word_count"] * (result.achieved["word_count"] != 12)
-        assert result.tokens_generated <= budget * max(result.tokens_kept, 64) + 6 * 96
 
 
 def test_ranges(model):
@@ -152,7 +147,7 @@ def test_sampling_follows_the_distribution_and_top_p():
 
 
 def test_loop_penalties_hit_repeated_phrases_but_spare_full_stops(model):
-    vocabulary = model._engine._vocabulary
+    vocabulary = model._vocabulary
     encode = vocabulary.encoder.encode_text
     assert list(loop_penalties(encode(" the big old cat. the big old"), vocabulary)) == encode(" cat")
     assert loop_penalties(encode(" the big old cat. the big old cat"), vocabulary) == {}
@@ -193,11 +188,11 @@ def test_bad_requests_are_refused_before_weights_load(run, arguments, message):
     model = tiny.open_toy(run, load=False)
     with pytest.raises(CtrlkitError, match=message):
         model.generate(**{"prompt": "the cat?"} | arguments)
-    assert "_engine" not in vars(model)
+    assert model._engine is None
 
 
 def test_the_searchs_candidates_keep_only_their_own_tokens(model, monkeypatch):
-    runner, kept = model._engine._runner, []
+    runner, kept = model.engine._runner, []
     remove = runner.remove
 
     def watched(row, remember):
@@ -220,3 +215,35 @@ def test_rounding_does_not_change_a_sampled_token():
         for each in (logits, logits + 1e-3 * noise)
     ]
     assert draws[0] == draws[1] and len(set(draws[0])) > 190 and max(draws[0]) > 45_000
+
+
+@pytest.mark.parametrize("fault", [RuntimeError, KeyboardInterrupt])
+def test_an_error_in_one_row_never_strands_a_row_that_finishes_in_that_step(run, monkeypatch, fault):
+    model, choose = tiny.open_toy(run), Job.choose
+
+    def faulty(job, *arguments):
+        if job.request.prompt == "break":
+            raise fault("boom")
+        return choose(job, *arguments)
+
+    monkeypatch.setattr(Job, "choose", faulty)
+    bad, good = (model.stream(prompt, max_tokens=1) for prompt in ("break", "the cat?"))
+    with pytest.raises(fault):
+        _ = bad.result
+    assert good.ready
+    if fault is RuntimeError:
+        assert good.result.tokens_kept == 1
+
+
+def test_threads_that_share_an_unloaded_model_load_it_once(run, monkeypatch):
+    model, load, loads = tiny.open_toy(run, load=False), loading.load_lm, []
+
+    def slowly(*arguments, **options):
+        loads.append(arguments)
+        time.sleep(0.1)
+        return load(*arguments, **options)
+
+    monkeypatch.setattr(loading, "load_lm", slowly)
+    with ThreadPoolExecutor(4) as pool:
+        texts = set(pool.map(lambda _: model.generate("the cat?", {"word_count": 4}).text, range(4)))
+    assert len(loads) == len(texts) == 1

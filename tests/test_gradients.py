@@ -145,8 +145,8 @@ def test_training_and_decoding_give_the_same_signal_token_by_token(model):
     job = model.prepare(Request("the cat?", {"word_count": target}))
     branch, fed = job.root(), []
     for token in example.labels:
-        fed.append(copy.deepcopy(job.feed(branch)))
-        job.append(branch, token, model._engine._vocabulary)
+        fed.append(copy.deepcopy(job.newest(branch)))
+        job.append(branch, token)
     assert job.prompt.ids[:-1] + [token for token, _ in fed] == example.ids
     np.testing.assert_array_equal(
         np.concatenate([job.prompt.signal[:-1], [s for _, s in fed]]), example.signal

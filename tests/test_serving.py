@@ -330,7 +330,7 @@ def test_a_failing_attribute_or_step_ends_only_what_it_must(base, tmp_path, monk
             list(ask(client, extra={"controls": {"e_count": 5}}, messages=said("break"), stream=True))
 
         with monkeypatch.context() as patch:
-            patch.setattr(live.model._engine._runner, "step", Mock(side_effect=MemoryError("private")))
+            patch.setattr(live.model.engine._runner, "step", Mock(side_effect=MemoryError("private")))
             failed = post("the cat?")
         assert failed.status_code == 500 and "private" not in failed.text
         assert post("the cat?").json()["choices"] == alone
@@ -389,7 +389,7 @@ def test_settings_are_checked_before_anything_loads(cli, run, tmp_path):
     model = tiny.open_toy(run, load=False)
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(CtrlkitError, match="--port"):
         Server(model, Settings(port=taken.getsockname()[1]))
-    assert "_engine" not in vars(model)
+    assert model._engine is None
 
 
 def test_a_finished_refused_or_abandoned_request_leaves_nothing_behind(live):

@@ -1,1 +1,1 @@
-"""The one decode loop, its cache, and the search."""
+"""The rules of decoding, written once for every engine: the policy, the search and streams."""

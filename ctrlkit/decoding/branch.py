@@ -4,21 +4,17 @@ import random
 from dataclasses import dataclass, field
 from typing import Any
 
-from ctrlkit.core.tracker import Prefix
-
-Alternatives = list[tuple[int, float]]
-"""Tokens that might have been chosen at a position, each with its regret: how far its logit fell short."""
+from ctrlkit.decoding.policy import Draft, Shortlist
 
 
 @dataclass(eq=False)
-class Branch:
-    prefixes: list[Prefix]
-    """The answer before each token, then after the last."""
+class Branch(Draft):
     rng: random.Random
     temperature: float
-    tokens: list[int] = field(default_factory=list)
-    alternatives: list[Alternatives] = field(default_factory=list)
+    alternatives: list[Shortlist] = field(default_factory=list)
+    """The tokens that might have been chosen at each position."""
     memory: Any = None
+    """Whatever the engine keeps in order to go on from here."""
     finish_reason: str | None = None
     regret: float = 0.0
     """The sum of the regrets of the alternatives that led here."""
@@ -27,10 +23,6 @@ class Branch:
     pause_at_sentence: bool = False
     pause_past_target: bool = False
     pause_at_length: int | None = None
-
-    @property
-    def end(self) -> Prefix:
-        return self.prefixes[-1]
 
     def rewound(self, length: int) -> "Branch":
         return Branch(

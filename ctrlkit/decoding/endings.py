@@ -9,10 +9,8 @@ from collections.abc import Sequence
 
 from ctrlkit.attributes.sentences import ends_on_list_item, final_mark
 from ctrlkit.decoding.branch import Branch
+from ctrlkit.decoding.engine import Score
 from ctrlkit.decoding.job import Job
-from ctrlkit.decoding.vocabulary import Vocabulary
-from ctrlkit.engines.local.runners import Runner
-from ctrlkit.model.conditioning import Tokens
 
 UNFINISHED = 6.0
 _DOUBTFUL = 2.5
@@ -25,26 +23,21 @@ _PHRASE = 10
 _SHORTEST_LAST_SENTENCE = 5
 
 
-def ending_costs(job: Job, branches: Sequence[Branch], runner: Runner, vocabulary: Vocabulary) -> list[float]:
+def ending_costs(job: Job, branches: Sequence[Branch], score: Score) -> list[float]:
     """0 for an answer that ends well, up to UNFINISHED for one that plainly breaks off."""
     costs = [UNFINISHED] * len(branches)
     judged = [(i, b) for i, b in enumerate(branches) if b.end.sentence_ended or _may_go_unmarked(b)]
     if not judged:
         return costs
-    prompt = job.conditioner.prompt(job.messages, {}).ids
-    contexts = [_context(job, prompt, branch.end.text) for _, branch in judged]
-    for (i, branch), logits in zip(judged, runner.next_logits(contexts), strict=True):
-        marked = branch.end.sentence_ended
-        closing, enough = (vocabulary.marks, _LIKELY_MARK) if marked else (vocabulary.breaks, _LIKELY_BREAK)
-        likelihood = float(logits.float().softmax(-1)[closing].sum())
+    vocabulary, prompt = job.policy.vocabulary, job.conditioner.prompt(job.messages, {}).ids
+    encoder, ends = vocabulary.encoder, [branch.end for _, branch in judged]
+    contexts = [(prompt + encoder.encode_text(end.text[: final_mark(end.text)]))[-_CONTEXT:] for end in ends]
+    closers = [encoder.mark_ids if end.sentence_ended else vocabulary.breaks for end in ends]
+    for (i, branch), likelihood in zip(judged, score(contexts, closers), strict=True):
+        enough = _LIKELY_MARK if branch.end.sentence_ended else _LIKELY_BREAK
         doubt = max(0.0, math.log(enough / max(likelihood, 1e-12)))
         costs[i] = _DOUBTFUL * math.tanh(doubt / _DOUBTFUL) + _UNTIDY * _is_untidy(branch)
     return costs
-
-
-def _context(job: Job, prompt: list[int], text: str) -> Tokens:
-    ids = (prompt + job.conditioner.encoder.encode_text(text[: final_mark(text)]))[-_CONTEXT:]
-    return Tokens(ids, job.conditioner.silence(len(ids)))
 
 
 def _may_go_unmarked(branch: Branch) -> bool:

@@ -1,13 +1,14 @@
-"""One request while it is being answered: its goals, its signal and its counts."""
+"""One request while it is being answered: its prompt, its policy and its counts."""
 
 import random
-from collections.abc import Sequence
 
-from ctrlkit.core.dial import Goal
+from torch import Tensor
+
 from ctrlkit.core.messages import as_messages, user_text
 from ctrlkit.core.request import Request, Result
-from ctrlkit.core.tracker import Prefix, Tracker
 from ctrlkit.decoding.branch import Branch
+from ctrlkit.decoding.policy import Policy, Shortlist
+from ctrlkit.decoding.sampling import sample, sample_shortlist
 from ctrlkit.decoding.vocabulary import Vocabulary
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.model.conditioning import Conditioner, Signal
@@ -22,7 +23,9 @@ _ROOM_TO_FINISH = 48
 
 
 class Job:
-    def __init__(self, request: Request, manifest: Manifest, conditioner: Conditioner) -> None:
+    def __init__(
+        self, request: Request, manifest: Manifest, conditioner: Conditioner, vocabulary: Vocabulary
+    ) -> None:
         """Raises CtrlkitError for a request that can't be served. Needs no weights."""
         self.request, self.conditioner = request, conditioner
         self.messages = as_messages(request.prompt)
@@ -41,13 +44,13 @@ class Job:
         counted = any(goal.dial.direction for goal in self.goals)
         self.limit = min(request.max_tokens or (usual if counted else max(usual, _FREE_ANSWER)), room)
         # A count that is never reached mustn't cost the answer its ending, unless the user set the limit.
-        self._hold_until = self.limit if request.max_tokens else self.limit - min(_ROOM_TO_FINISH, room // 4)
+        hold_until = self.limit if request.max_tokens else self.limit - min(_ROOM_TO_FINISH, room // 4)
 
         needs_measures = request.decoding != "plain" or conditioner.method == "feedback"
-        self.tracked: list[Goal] = [goal for goal in self.goals if goal.dial.gauge and needs_measures]
-        gauges = [goal.dial.gauge for goal in self.tracked if goal.dial.gauge]
-        self.tracker = Tracker(conditioner.encoder, gauges, user_text(self.messages))
-        self.searches = request.decoding == "search" and bool(self.tracked)
+        tracked = [goal for goal in self.goals if goal.dial.gauge and needs_measures]
+        restrains = request.decoding != "plain"
+        self.policy = Policy(vocabulary, tracked, user_text(self.messages), restrains, hold_until)
+        self.searches = request.decoding == "search" and bool(tracked)
 
         self.tokens_generated = 0
         self.settled = 0
@@ -59,43 +62,44 @@ class Job:
     def root(self) -> Branch:
         seed = self.request.seed
         rng = random.Random(0 if seed is None and not self.request.temperature else seed)
-        return Branch([self.tracker.start()], rng, self.request.temperature)
+        return Branch([], [self.policy.tracker.start()], rng, self.request.temperature)
 
-    def feed(self, branch: Branch) -> tuple[int, Signal]:
+    def newest(self, branch: Branch) -> tuple[int, Signal]:
         """The branch's newest token, and the signal that goes with it."""
         end = branch.end
         signal = self.conditioner.silence(1)[0] if branch.tokens else self.prompt.signal[-1].copy()
-        pairs = zip(self.tracked, end.values, strict=True)
+        pairs = zip(self.policy.goals, end.values, strict=True)
         gaps = {goal.dial.name: goal.gap(value, end.sentence_ended) for goal, value in pairs}
         self.conditioner.add_feedback(signal, self._values, gaps)
         return (branch.tokens or self.prompt.ids)[-1], signal
 
-    def progress(self, prefix: Prefix) -> Sequence[int]:
-        return [goal.progress(value) for goal, value in zip(self.tracked, prefix.values, strict=True)]
+    def choose(self, branch: Branch, logits: Tensor, shortlist: Shortlist) -> int:
+        """The next token, from logits that the policy has edited."""
+        if self.request.temperature:
+            token = sample(logits, self.request.temperature, self.request.top_p, branch.rng)
+        elif branch.temperature:
+            token = sample_shortlist(shortlist, branch.temperature, branch.rng)
+        else:
+            token = shortlist[0][0]
+        if self.searches:
+            branch.alternatives.append([option for option in shortlist if option[0] != token])
+        return token
 
-    def holds_back_end(self, branch: Branch) -> bool:
-        """While a count is short, unless another is past: more text would trade one miss for another."""
-        if self.request.decoding == "plain" or len(branch.tokens) >= self._hold_until:
-            return False
-        progress = self.progress(branch.end)
-        return not branch.end.text or (-1 in progress and 1 not in progress)
-
-    def append(self, branch: Branch, token: int, vocabulary: Vocabulary) -> bool:
+    def append(self, branch: Branch, token: int) -> bool:
         """Adds a sampled token. Returns whether the branch should go on."""
         self.tokens_generated += 1
-        if token in vocabulary.stops:
+        if token in self.policy.vocabulary.stops:
             branch.finish_reason = "stop"
             return False
-        branch.tokens.append(token)
-        branch.prefixes += self.tracker.extend(branch.end, [token])
+        self.policy.feed(branch, token)
         if branch.is_trunk:
             self.settled = max(self.settled, len(branch.tokens) - REWIND * self.searches)
             self.settled_text = branch.prefixes[self.settled].text
         if len(branch.tokens) >= self.limit:
             branch.finish_reason = "length"
             return False
-        progress = self.progress(branch.end)
-        more_to_come = -1 in progress or not any(goal.dial.direction for goal in self.tracked)
+        progress = self.policy.progress(branch.end)
+        more_to_come = -1 in progress or not any(goal.dial.direction for goal in self.policy.goals)
         return not (
             (branch.pause_past_target and 1 in progress)
             or (branch.pause_at_sentence and branch.end.sentence_ended and more_to_come)

@@ -1,7 +1,7 @@
 """The search: go on while all is well, and otherwise rewind a little and try what the model nearly chose.
 
 It knows attributes only by their measured values. Each strategy is a generator that yields branches, and is
-resumed once the decode loop has run each of them to its next pause.
+resumed once the engine has run each of them to its next pause.
 """
 
 import itertools
@@ -12,9 +12,8 @@ from typing import NamedTuple
 from ctrlkit.core.tracker import Prefix
 from ctrlkit.decoding.branch import Branch
 from ctrlkit.decoding.endings import UNFINISHED, ending_costs
+from ctrlkit.decoding.engine import Score
 from ctrlkit.decoding.job import REWIND, Job
-from ctrlkit.decoding.vocabulary import Vocabulary
-from ctrlkit.engines.local.runners import Runner
 
 Strategy = Generator[list[Branch], None, Branch]
 
@@ -44,12 +43,12 @@ class _Turn(NamedTuple):
 
 
 class Search:
-    def __init__(self, job: Job, runner: Runner, vocabulary: Vocabulary) -> None:
-        self._job, self._runner, self._vocabulary = job, runner, vocabulary
-        self._steers = any(not goal.dial.direction for goal in job.tracked)
+    def __init__(self, job: Job, score: Score) -> None:
+        self._job, self._policy, self._score = job, job.policy, score
+        self._steers = any(not goal.dial.direction for goal in job.policy.goals)
         """A count can be put right at the very end. Anything else has to be steered, sentence by sentence."""
         self._foresees = self._steers and not any(
-            goal.dial.gauge and goal.dial.gauge.slow for goal in job.tracked
+            goal.dial.gauge and goal.dial.gauge.slow for goal in job.policy.goals
         )
 
     def run(self, prompt_memory: object) -> Strategy:
@@ -70,7 +69,7 @@ class Search:
                 return (yield from self._finish(trunk))
 
     def _is_over(self, branch: Branch) -> bool:
-        return branch.finish_reason is not None or 1 in self._job.progress(branch.end)
+        return branch.finish_reason is not None or 1 in self._policy.progress(branch.end)
 
     def _finish(self, trunk: Branch) -> Strategy:
         if trunk.finish_reason == "length":
@@ -99,7 +98,7 @@ class Search:
             for rival, token in rivals:
                 rival.pause_at_sentence, rival.pause_past_target = not ending, True
                 rival.pause_at_length = len(trunk.tokens) + REWIND if ending else trunk.pause_at_length
-                if job.append(rival, token, self._vocabulary):
+                if job.append(rival, token):
                     running.append(rival)
             yield running
             branches = [rival for rival, _ in rivals]
@@ -120,9 +119,7 @@ class Search:
     def _costs(self, branches: list[Branch], ending: bool) -> list[tuple[float, float]]:
         """For each branch: what is wrong with its counts and its ending, and how far off the rest are."""
         stopped = [branch for branch in branches if branch.finish_reason == "stop"]
-        endings = dict(
-            zip(stopped, ending_costs(self._job, stopped, self._runner, self._vocabulary), strict=True)
-        )
+        endings = dict(zip(stopped, ending_costs(self._job, stopped, self._score), strict=True))
         costs = []
         for branch in branches:
             is_last = ending or self._is_over(branch)
@@ -134,7 +131,7 @@ class Search:
 
     def _misses(self, prefix: Prefix, counts: bool) -> Iterator[float]:
         """The error of each missed target of one kind, as a share of its range."""
-        for goal, value in zip(self._job.tracked, prefix.values, strict=True):
+        for goal, value in zip(self._policy.goals, prefix.values, strict=True):
             if bool(goal.dial.direction) == counts and not goal.met(value):
                 yield 1.0 if value is None else abs(goal.error(value)) / goal.dial.span
 
@@ -156,7 +153,7 @@ class Search:
 
     def _turns(self, branch: Branch, start: int, ending: bool) -> Iterator[_Turn]:
         """Where the branch could have gone another way from `start` on, short of breaking a word."""
-        text = self._vocabulary.text
+        text = self._policy.vocabulary.text
         for position in range(start, len(branch.alternatives)):
             prefix, taken = branch.prefixes[position], branch.tokens[position : position + 1]
             inside_word = prefix.raw[-1:].isalnum()
@@ -174,7 +171,7 @@ class Search:
         """What the other word would do to the cost if all else stayed. Measuring is cheaper than sampling."""
         if not self._foresees or position == len(branch.tokens):
             return 0.0
-        other = self._job.tracker.extend(branch.prefixes[position], [token])[0]
+        other = self._policy.tracker.extend(branch.prefixes[position], [token])[0]
         readings = zip(branch.end.values, branch.prefixes[position + 1].values, other.values, strict=True)
         # An early word's effect on a ratio is diluted by the text that follows it.
         weight = (position + 1) / len(branch.tokens)

@@ -1,8 +1,8 @@
 """An answer as it is written."""
 
 from ctrlkit.core.request import Result
+from ctrlkit.decoding.engine import Engine
 from ctrlkit.decoding.job import Job
-from ctrlkit.engines.local.loop import Engine
 
 
 class Stream:

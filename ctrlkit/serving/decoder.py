@@ -23,7 +23,7 @@ class Decoder:
     def __init__(self, model: ControlledModel, max_queue: int) -> None:
         self._thread = ThreadPoolExecutor(1, "ctrlkit-decoder")
         # Loaded on that thread too, since torch starts a pool of workers for each thread that computes.
-        self._engine = self._thread.submit(lambda: model._engine).result()
+        self._engine = self._thread.submit(lambda: model.engine).result()
         self._max_queue = max_queue
         self._pump: asyncio.Task[None] | None = None
         self.running: dict[Answer, Stream] = {}

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ctrlkit.decoding.branch import Branch
 from ctrlkit.decoding.job import MAX_TOKENS, Job
-from ctrlkit.decoding.sampling import SHORTLIST, loop_penalties, sample, sample_shortlist
+from ctrlkit.decoding.policy import Shortlist, edit_logits
 from ctrlkit.decoding.search import Search, Strategy
-from ctrlkit.decoding.vocabulary import Vocabulary
 from ctrlkit.engines.local.runners import Runner
 from ctrlkit.errors import CtrlkitError
+from ctrlkit.model.conditioning import Conditioner, Tokens
 
 _PROMPT_TOKENS_A_PASS = 1024
 
@@ -28,14 +28,16 @@ class _Task:
     """How many of the branches that the strategy last yielded have yet to pause."""
 
 
-class Engine:
+class LocalEngine:
     """It has no thread of its own: whoever is waiting for a result takes the next step, for everyone."""
 
-    def __init__(self, runner: Runner, vocabulary: Vocabulary, batch_size: int) -> None:
-        self._runner, self._vocabulary, self.batch_size = runner, vocabulary, batch_size
+    def __init__(self, runner: Runner, conditioner: Conditioner, batch_size: int) -> None:
+        self._runner, self._conditioner, self.batch_size = runner, conditioner, batch_size
         self._waiting: deque[Job] = deque()
         self._ready: deque[tuple[_Task, Branch]] = deque()
         self._rows: list[tuple[_Task, Branch]] = []
+        self._touched: list[Job] = []
+        """The jobs that this step has taken in hand, which may be in none of those queues."""
         self._turn = threading.Condition()
         self._stepping = False
 
@@ -58,22 +60,23 @@ class Engine:
                     self._turn.notify_all()
 
     def _step(self) -> None:
-        starting: list[Job] = []
+        self._touched = []
         try:
-            self._start_jobs(starting)
+            self._start_jobs()
             self._fill_rows()
             if self._rows:
                 self._advance_rows()
         except BaseException as error:
             # The cache may be half written (out of memory, Ctrl-C), so nothing in flight can be trusted.
             failure = error if isinstance(error, Exception) else CtrlkitError("Decoding was interrupted.")
-            for job in [*starting, *(task.job for task, _ in [*self._rows, *self._ready])]:
+            for job in [*self._touched, *(task.job for task, _ in [*self._rows, *self._ready])]:
                 job.outcome = job.outcome or failure
             self._rows, self._ready = [], deque()
             self._runner.clear()
             raise
 
-    def _start_jobs(self, starting: list[Job]) -> None:
+    def _start_jobs(self) -> None:
+        starting = self._touched
         tokens, free = 0, self.batch_size - len(self._rows) - len(self._ready)
         while self._waiting and len(starting) < free and tokens < _PROMPT_TOKENS_A_PASS:
             job = self._waiting.popleft()
@@ -86,7 +89,7 @@ class Engine:
         for job, memory in zip(
             starting, self._runner.remember([job.prompt[:-1] for job in starting]), strict=True
         ):
-            self._resume(_Task(job, Search(job, self._runner, self._vocabulary).run(memory)))
+            self._resume(_Task(job, Search(job, self._score).run(memory)))
 
     def _fill_rows(self) -> None:
         longest = max((_length(*row) for row in self._rows), default=0)
@@ -100,17 +103,14 @@ class Engine:
             self._rows.append(self._ready.popleft())
 
     def _advance_rows(self) -> None:
-        tokens, signals = zip(*(task.job.feed(branch) for task, branch in self._rows), strict=True)
+        self._touched += [task.job for task, _ in self._rows]
+        tokens, signals = zip(*(task.job.newest(branch) for task, branch in self._rows), strict=True)
         logits = self._runner.step(tokens, np.stack(signals)).float()
-        self._restrain(logits)
-        values, indices = (each.tolist() for each in logits.topk(min(SHORTLIST, logits.shape[-1])))
+        shortlists = edit_logits(logits, [(task.job.policy, branch) for task, branch in self._rows])
         paused = []
         for row in reversed(range(len(self._rows))):
             task, branch = self._rows[row]
-            shortlist = [
-                (token, values[row][0] - v) for token, v in zip(indices[row], values[row], strict=True)
-            ]
-            if not self._extend(task.job, branch, logits[row], shortlist):
+            if not self._extend(task.job, branch, logits[row], shortlists[row]):
                 branch.memory = self._runner.remove(row, remember=task.job.searches)
                 self._rows[row] = self._rows[-1]
                 self._rows.pop()
@@ -119,41 +119,21 @@ class Engine:
         for task in paused:
             self._resume(task)
 
-    def _restrain(self, logits: Tensor) -> None:
-        """Outside `plain` mode: no loops, no chat tokens, and no end while a count is short."""
-        vocabulary, edits = self._vocabulary, []
-        restrained = [row for row, (task, _) in enumerate(self._rows) if task.job.request.decoding != "plain"]
-        for row in restrained:
-            task, branch = self._rows[row]
-            edits += [(row, *edit) for edit in loop_penalties(branch.tokens, vocabulary).items()]
-            if task.job.holds_back_end(branch):
-                edits += [(row, token, torch.inf) for token in vocabulary.stops]
-        if restrained:
-            logits[
-                torch.tensor(restrained, device=logits.device)[:, None], vocabulary.unprintable
-            ] = -torch.inf
-        if edits:
-            rows, tokens, penalties = (
-                torch.tensor(each, device=logits.device) for each in zip(*edits, strict=True)
-            )
-            logits[rows, tokens] -= penalties
-
-    def _extend(self, job: Job, branch: Branch, logits: Tensor, shortlist: list[tuple[int, float]]) -> bool:
+    def _extend(self, job: Job, branch: Branch, logits: Tensor, shortlist: Shortlist) -> bool:
         if job.cancelled or job.outcome:
             return False
-        if job.request.temperature:
-            token = sample(logits, job.request.temperature, job.request.top_p, branch.rng)
-        elif branch.temperature:
-            token = sample_shortlist(shortlist, branch.temperature, branch.rng)
-        else:
-            token = shortlist[0][0]
-        if job.searches:
-            branch.alternatives.append([option for option in shortlist if option[0] != token])
         try:
-            return job.append(branch, token, self._vocabulary)
-        except CtrlkitError as error:
+            return job.append(branch, job.choose(branch, logits, shortlist))
+        except Exception as error:
             job.outcome = error
             return False
+
+    def _score(self, contexts: Sequence[list[int]], tokens: Sequence[list[int]]) -> list[float]:
+        logits = self._runner.next_logits(
+            [Tokens(ids, self._conditioner.silence(len(ids))) for ids in contexts]
+        )
+        pairs = zip(logits.float().softmax(-1), tokens, strict=True)
+        return [float(row[[i for i in ids if i < len(row)]].sum()) for row, ids in pairs]
 
     def _resume(self, task: _Task) -> None:
         if task.job.cancelled or task.job.outcome:
