@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import ctrlkit
 from ctrlkit import CtrlkitError
 from ctrlkit.core.messages import as_messages
-from ctrlkit.data.building import filters, streaming
+from ctrlkit.data.building import filters
 from ctrlkit.data.building.bins import Bins
 from ctrlkit.data.building.evaluation_sets import HeldOut, read_evaluation_set
 from ctrlkit.data.building.run import build
@@ -218,7 +218,7 @@ def test_both_forms_of_alpaca_li(jsonl, tmp_path):
 
 
 def test_open_assistant_trees(jsonl, monkeypatch):
-    monkeypatch.setattr(streaming, "TABLE_ROWS", 2)
+    monkeypatch.setattr("ctrlkit.data.reading.TABLE_ROWS", 2)
     messages = [
         message("a1", "q", "Early."),
         message("a2", "q", "Deleted.", deleted=True),
@@ -292,10 +292,10 @@ def test_json_lines_keep_their_text(tmp_path):
     [
         ("a.jsonl", b'{"prompt": "a", "answer": "b"}\n{"prompt": ', "line 2: this is not valid JSON"),
         ("a.jsonl", b'{"title": "a", "answer": "b"}', "no column of prompts"),
-        ("a.jsonl", b'{"prompt": "\xe9"}', "not UTF-8"),
+        ("a.jsonl", b'{"prompt": "\xc3\xa9 \xe9"}', "not UTF-8"),
         ("a.jsonl", b"\n", "is empty"),
         ("a.jsonl.gz", b"plain", "Can't read"),
-        ("a.parquet", b"plain", "whole Parquet file"),
+        ("a.parquet", b"plain", "whole .parquet file"),
     ],
 )
 def test_a_broken_source_is_refused_before_any_work(tmp_path, name, content, cause):

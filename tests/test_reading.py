@@ -1,7 +1,9 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import os
 import random
 import subprocess
@@ -12,6 +14,7 @@ from pathlib import Path
 import datasets
 import pytest
 
+from ctrlkit.data.building.sources import RowSource
 from ctrlkit.data.reading import read_rows
 from ctrlkit.data.records import MAX_BYTES, MAX_ROWS
 from ctrlkit.data.rows import Columns, Row
@@ -87,13 +90,19 @@ VARIANTS = {
     "array.json": json.dumps(RECORDS, indent=2),
     "array.jsonl": json.dumps(RECORDS),
     "pretty.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "pandas.json": json.dumps({key: dict(enumerate(r[key] for r in RECORDS)) for key in RECORDS[0]}),
+    "packed.jsonl.gz": gzip.compress(JSONL.encode()),
+    "packed.CSV.GZ": gzip.compress(CSV.encode("cp1252")),
+    "packed.json.bz2": bz2.compress(json.dumps(RECORDS).encode()),
+    "packed.csv.xz": lzma.compress(CSV.encode()),
     "wrapped.json": json.dumps({"version": 2, "data": RECORDS}),
 }
 
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_files_as_people_save_them(write, name):
-    assert pairs(read_rows(write(name, VARIANTS[name]))) == PAIRS
+    path = write(name, VARIANTS[name])
+    assert pairs(read_rows(path)) == PAIRS and list(RowSource(path)) == read_rows(path)
 
 
 def test_a_tsv_joined_with_tabs_keeps_its_quotes(write):
@@ -174,11 +183,10 @@ def test_rows_are_numbered_as_a_person_would_find_them(write):
         ("a.csv", "", "is empty"),
         ("a.jsonl", "\ufeff\n", "is empty"),
         ("a.json", "[]", "is empty"),
-        ("a.csv", CSV.encode("cp1252"), "Save it as UTF-8"),
-        ("a.csv", CSV.encode("utf-16"), "Save it as UTF-8"),
-        ("a.jsonl", GOOD.encode("utf-16-le"), "Save it as UTF-8"),
-        ("a.xlsx", "PK", "Save it as .jsonl"),
-        ("a.parquet", "PAR1 and no more", "whole Parquet file"),
+        ("a.xlsx", "PK", "whole .xlsx file"),
+        ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-12], "whole .jsonl file"),
+        ("a.docx", "PK", "Use .jsonl"),
+        ("a.parquet", "PAR1 and no more", "whole .parquet file"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -255,6 +263,20 @@ def test_the_last_assistant_turn_is_the_answer():
     assert read_rows([{"prompt": earlier, "completion": None}]) == [Row(earlier, "", 1)]
     assert read_rows([{"chat": chat}], Columns(prompt="chat")) == [Row(earlier, "A2", 1)]
     assert read_rows([{"prompt": "Q1", "chosen": chat}], Columns(answer="chosen")) == [Row(earlier, "A2", 1)]
+
+
+def test_a_turn_of_weight_0_is_never_an_answer_to_train_on():
+    bad = assistant("Bad") | {"weight": 0}
+    records = [
+        {"messages": [user("Q"), bad]},
+        {"messages": [user("Q"), assistant("Good"), user("Q"), bad, user("No!")]},
+        {"prompt": [user("Q")], "completion": [bad]},
+        {"messages": [user("Q"), bad, user("Again"), assistant("Good") | {"weight": 1}]},
+    ]
+    for rows in (read_rows(records), list(RowSource(records))):
+        assert [row.answer for row in rows] == ["", "", "", "Good"]
+        assert rows[-1].messages == [user("Q"), assistant("Bad"), user("Again")]
+    assert read_rows(records, need="answer")[0].answer == "Bad"
 
 
 @pytest.mark.parametrize(
@@ -404,7 +426,7 @@ def test_text_files_in_a_folder_stay_text(write, tmp_path):
     assert pairs(read_rows(tmp_path)) == [("Q", "007"), ("Q", "NA")]
 
 
-def test_a_csv_file_read_by_datasets_keeps_na(write, tmp_path):
+def test_a_compressed_csv_file_in_a_folder_keeps_na(write, tmp_path):
     write("train.csv.gz", gzip.compress(b"prompt,answer\nQ,null\nQ,NA\nQ,\n"))
     assert [row.answer for row in read_rows(tmp_path)] == ["null", "NA", ""]
 

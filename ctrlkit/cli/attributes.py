@@ -5,6 +5,9 @@ import click
 from ctrlkit.attributes.registry import get_gauges, installed
 from ctrlkit.cli.options import attribute_settings, column_options, echo_json, setting_option
 from ctrlkit.core.terminal import format_table
+from ctrlkit.data.measuring import measure_rows
+from ctrlkit.data.reading import read_rows
+from ctrlkit.data.rows import Columns
 
 
 @click.command()
@@ -37,10 +40,6 @@ def measure(
     split: str | None,
 ) -> None:
     """Measure each row's answer. Prints one JSON object a row."""
-    from ctrlkit.data.measuring import measure_rows
-    from ctrlkit.data.reading import read_rows
-    from ctrlkit.data.rows import Columns
-
     gauges = get_gauges(names, attribute_settings(settings))
     rows = read_rows(data, Columns(prompt_column, answer_column, context_column), split=split, need="answer")
     for values in measure_rows(rows, gauges):

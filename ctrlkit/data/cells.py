@@ -10,16 +10,24 @@ from typing import Any
 from ctrlkit.core.messages import ROLES, Messages
 from ctrlkit.errors import CtrlkitError
 
-ROLE_NAMES = {
-    "human": "user",
-    "prompter": "user",
-    "gpt": "assistant",
-    "model": "assistant",
-    "bot": "assistant",
-}
-ROLE_NAMES |= {"developer": "system"} | {role: role for role in ROLES}
+ROLE_NAMES = {role: role for role in ROLES} | {"developer": "system", "human": "user", "prompter": "user"}
+ROLE_NAMES |= dict.fromkeys(("gpt", "model", "bot"), "assistant")
 # "1,234" is left out: it could as well be a thousand and more.
 _DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d+,\d+")
+
+
+class _Spelled(float):
+    """A JSON number that prints as it was written, so that the answer 1.50 keeps its zero."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+def parse_float(spelling: str) -> float:
+    return plain if str(plain := float(spelling)) == spelling else _Spelled(spelling)
 
 
 def is_blank(value: object) -> bool:
@@ -98,4 +106,5 @@ def _turn(turn: Mapping[str, Any], number: int) -> dict[str, str]:
         if not all(isinstance(part, str) for part in parts):
             raise CtrlkitError(f"message {number} has a part that is not text, such as an image. Remove it.")
         content = "\n".join(map(str, parts))
-    return {"role": known, "content": as_text(content)}
+    weight = {"weight": "0"} if turn.get("weight") in (0, "0") else {}
+    return {"role": known, "content": as_text(content), **weight}

@@ -1,183 +1,133 @@
-"""JSON, JSONL, CSV and TSV files. No type is guessed, so "null", "NA" and "007" stay text."""
+"""A file's records, by its ending. No type is guessed, so "null", "NA" and "007" stay text."""
 
-import csv
+import bz2
+import gzip
 import json
-import logging
+import lzma
+import os
 import re
 from collections.abc import Iterator
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from ctrlkit.data.records import MAX_BYTES, MAX_ROWS, Record, Table, Wanted, check_size, no_rows, table_of
+from ctrlkit.data.cells import parse_float
+from ctrlkit.data.hub import parquet_records
+from ctrlkit.data.records import MAX_BYTES, Record, Scope, as_records, check_size, reading
+from ctrlkit.data.sheets import text_records, workbook_records
 from ctrlkit.errors import CtrlkitError
+from ctrlkit.libraries import Library
 
-logger = logging.getLogger(__name__)
+chardet = Library("chardet")
 
-TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
-MAX_TITLE_ROWS = 20
-_Cells = tuple[int, str, list[str]]
-_LINE = re.compile(r".*\n|.+")
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".xlsx", ".parquet")
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+# These are looked for only to be refused: on a short file, a guess among them is often wrong.
+_RIVALS = ("cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "cp949", "gbk", "mac-roman")
+_HEAD_BYTES = 2**23
 # Files joined with `cat` keep each one's byte order mark.
-_VALUE_START = re.compile(r"[^\s\ufeff]")
+_SPACE = re.compile(r"[\s\ufeff]*")
 
 
-def read_text_file(path: Path, wanted: Wanted) -> Table:
-    name, suffix = str(path), path.suffix.lower()
-    check_size(name, size=path.stat().st_size)
+def kind_of(path: Path) -> str:
+    return Path(path.stem if path.suffix.lower() in _OPENERS else path.name).suffix.lower()
+
+
+def file_records(path: Path, split: str | None, scope: Scope) -> Iterator[Record]:
+    name, kind = str(path), kind_of(path)
+    if kind not in KINDS:
+        raise CtrlkitError(f"{name} is not a kind of file that ctrlkit reads. Use {', '.join(KINDS)}.")
+    with reading(name, f"Check that it is a whole {kind} file, and your access."):
+        if kind == ".parquet":
+            yield from parquet_records(path, scope)
+        elif kind == ".xlsx":
+            yield from workbook_records(path, split, scope)
+        elif "json" in kind:
+            yield from _json_records(name, _lines(path, scope, scope.streamed), scope)
+        else:
+            yield from text_records(name, list(_lines(path, scope, False)), kind, scope)
+
+
+def _lines(path: Path, scope: Scope, streamed: bool) -> Iterator[str]:
+    name, opener = str(path), _OPENERS.get(path.suffix.lower(), open)
+    with opener(path, "rb") as file:
+        head = file.read(_HEAD_BYTES)
+        if not streamed:
+            # Seeking finds a compressed file's true size without holding it, or unpacking past the limit.
+            check_size(name, size=file.seek(MAX_BYTES) + len(file.read(1)))
+            scope.check(name, size=file.seek(0, os.SEEK_END))
     try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
-    # UTF-16 with no byte order mark passes for UTF-8 that is full of zeros.
-    if "\0" in text[:2]:
-        raise CtrlkitError(f'{name} is not UTF-8 text. Save it as UTF-8 ("CSV UTF-8" in Excel).')
-    if suffix in (".csv", ".tsv"):
-        return _delimited_table(name, text, "\t" if suffix == ".tsv" else ",", wanted)
-    return _json_table(name, text, wanted)
+        with opener(path, "rt", encoding=_encoding(head)) as file:
+            yield from iter(partial(file.readline, MAX_BYTES + 1), "")
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 20) : error.end + 20].decode(error.encoding, "replace")
+        raise CtrlkitError(
+            f'{name} is not UTF-8 text, near {near!r}. Save it as UTF-8 ("CSV UTF-8" in Excel).'
+        ) from None
 
 
-class _Spelled(float):
-    """A JSON number that prints as it was written, so that the answer 1.50 keeps its zero."""
-
-    spelling: str
-
-    def __str__(self) -> str:
-        return self.spelling
-
-
-def parse_float(spelling: str) -> float:
-    if str(plain := float(spelling)) == spelling:
-        return plain
-    number = _Spelled(plain)
-    number.spelling = spelling
-    return number
+def _encoding(head: bytes) -> str:
+    """UTF-8, unless another encoding that we read is about as likely as any."""
+    options = {"include_encodings": ("ascii", *_ENCODINGS, *_RIVALS), "compat_names": False}
+    guesses = chardet.detect_all(head, ignore_threshold=True, max_bytes=_HEAD_BYTES, **options)
+    likely = [each["encoding"] for each in guesses if each["confidence"] >= 0.8 * guesses[0]["confidence"]]
+    found = next((each for each in likely if each in _ENCODINGS), "utf-8")
+    # One damaged byte makes UTF-8 pass for Windows-1252, which would garble its accents and quotes.
+    return (
+        "utf-8" if found == "cp1252" and re.search(rb"\xc3[\xa0-\xbf]|\xe2\x80[\x90-\xa6]", head) else found
+    )
 
 
-def _json_values(name: str, text: str) -> Iterator[tuple[int, Any]]:
+def _json_values(name: str, lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
     """Each top-level value with its first line. This reads JSON and JSONL alike."""
-    decoder = json.JSONDecoder(parse_float=parse_float)
-    line, counted, end = 1, 0, 0
-    while found := _VALUE_START.search(text, end):
-        line, counted = line + text.count("\n", counted, found.start()), found.start()
-        try:
-            value, end = decoder.raw_decode(text, counted)
-        except json.JSONDecodeError as error:
-            raise _invalid_json(name, error, counted, line) from None
-        except (RecursionError, ValueError):
-            raise CtrlkitError(
-                f"{name}, line {line}: a value is nested too deeply, or a number is too long. Fix it."
-            ) from None
-        yield line, value
+    decoder, line = json.JSONDecoder(parse_float=parse_float), 1
+    for text in lines:
+        check_size(name, size=len(text))
+        counted = end = 0
+        while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+            line, counted = line + text.count("\n", counted, start), start
+            try:
+                value, end = decoder.raw_decode(text, start)
+                yield line, value
+            except json.JSONDecodeError as error:
+                # The value goes on. Doubling its lines keeps the time linear.
+                if error.pos < len(text) or not (more := "".join(islice(lines, text.count("\n", start)))):
+                    raise _invalid_json(name, error, start, line) from None
+                text, counted, end = text[start:] + more, 0, 0
+                check_size(name, size=len(text))
+            except (RecursionError, ValueError):
+                raise CtrlkitError(
+                    f"{name}, line {line}: a value is nested too deeply, or a number is too long. Fix it."
+                ) from None
+        line += text.count("\n", counted)
 
 
 def _invalid_json(name: str, error: json.JSONDecodeError, start: int, line: int) -> CtrlkitError:
-    text, cause = error.doc, error.msg.removesuffix(" at").removesuffix(" starting")
+    text, at = error.doc, line + error.doc[start : error.pos + 1].rstrip().count("\n")
+    near = text[max(error.pos - error.colno + 1, error.pos - 20) : error.pos + 20].partition("\n")[0]
+    cause = f"{error.msg.removesuffix(' at').removesuffix(' starting')}, near {near!r}"
     # The parser only notices a JSONL row that stops short on the line after it.
-    if text.startswith('{"', start) and error.lineno > line:
+    if text.startswith('{"', start) and at > line:
         cause, at = "it stops before its closing brace", line
     elif error.pos == len(text):
-        cause, at = "the file stops before its closing bracket", text.rstrip().count("\n") + 1
-    else:
-        shown = text[max(error.pos - error.colno + 1, error.pos - 20) : error.pos + 20].partition("\n")[0]
-        cause, at = f"{cause}, near {shown!r}", error.lineno
+        cause = "the file stops before its closing bracket"
     return CtrlkitError(f"{name}, line {at}: this is not valid JSON ({cause}). Fix or remove it.")
 
 
-def _json_table(name: str, text: str, wanted: Wanted) -> Table:
-    values = _json_values(name, text)
+def _json_records(name: str, lines: Iterator[str], scope: Scope) -> Iterator[Record]:
+    values = _json_values(name, lines)
     opening = list(islice(values, 2))
     whole = opening[0][1] if len(opening) == 1 else None
-    if isinstance(whole, dict) and not any(map(wanted, whole)):
-        lists = [
-            rows for rows in whole.values() if isinstance(rows, list) and rows and isinstance(rows[0], dict)
-        ]
-        whole = lists[0] if len(lists) == 1 else None
+    if isinstance(whole, dict):
+        parts = list(whole.values())
+        lists = [part for part in parts if isinstance(part, list) and part and isinstance(part[0], dict)]
+        if parts and all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
+            # pandas writes an object of columns, each an object of cells by row.
+            whole = [{column: whole[column][index] for column in whole} for index in parts[0]]
+        elif len(lists) == 1 and not any(map(scope.knows, whole)):
+            whole = lists[0]
     if isinstance(whole, list):
-        return table_of(name, enumerate(whole, 1))
-    return table_of(name, (item for part in (opening, values) for item in part), "line")
-
-
-def _cells(name: str, text: str, **dialect: Any) -> Iterator[_Cells]:
-    """The rows that hold something, numbered as a spreadsheet shows them."""
-    reader = csv.reader((line[0] for line in _LINE.finditer(text)), **dialect)
-    number = 0
-    while True:
-        number, line = number + 1, reader.line_num + 1
-        place = f"row {number}" if number == line else f"row {number} (line {line})"
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error:
-            raise CtrlkitError(
-                f"{name}, {place}: a quoted cell is not closed properly. "
-                'Put the whole cell in quotes, and double each quote inside it ("").'
-            ) from None
-        if any(map(str.strip, cells)):
-            yield number, place, cells
-
-
-def _find_header(name: str, text: str, delimiters: str, wanted: Wanted) -> tuple[str, int, list[str]]:
-    """The delimiter, number and cells of the row that names the most known columns."""
-    found = []
-    for delimiter in delimiters:
-        widest = 0
-        rows = _cells(name, text, delimiter=delimiter, skipinitialspace=True)
-        for index, (number, _, cells) in enumerate(islice(rows, MAX_TITLE_ROWS + 1)):
-            known, width = sum(map(wanted, cells)), sum(bool(cell.strip()) for cell in cells)
-            # Below a row as wide as its own, a cell that says "text" is data, not a header.
-            if index == 0 or known > 1 or (known and (width > widest or widest == 1)):
-                found.append(((known, -number, width), (delimiter, number, cells)))
-                if known and width > 1:
-                    break
-            widest = max(widest, width)
-    if not found:
-        raise no_rows(name)
-    return max(found, key=lambda candidate: candidate[0])[1]
-
-
-def _delimited_table(name: str, text: str, usual: str, wanted: Wanted) -> Table:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
-    delimiters = usual + ",;\t|".replace(usual, "")
-    if declared := re.match(r'"?sep=([^"\n])"?[,;\t]*\n', text, re.IGNORECASE):
-        delimiters, text = declared[1], text[declared.end() - 1 :]
-    delimiter, top, header = _find_header(name, text, delimiters, wanted)
-    typed = next((cells for number, _, cells in _cells(name, text, delimiter=delimiter) if number == top), [])
-    spaced = any(cell.startswith(" ") for cell in typed[1:])
-
-    def body(quoting: int) -> list[_Cells]:
-        found = _cells(name, text, delimiter=delimiter, skipinitialspace=spaced, quoting=quoting, strict=True)
-        return list(islice((row for row in found if row[0] > top), MAX_ROWS + 1))
-
-    try:
-        rows = body(csv.QUOTE_MINIMAL)
-    except CtrlkitError:
-        # Spreadsheets quote the cells of a TSV file, but in one made by joining with tabs a quote is text.
-        if delimiter != "\t":
-            raise
-        rows = body(csv.QUOTE_NONE)
-        if any(len(cells) != len(header) for *_, cells in rows):
-            raise
-        logger.info("%s is not quoted as a spreadsheet would do it, so its quotes are read as text.", name)
-    check_size(name, rows=len(rows))
-    if not rows:
-        raise no_rows(name)
-    header = [cell.strip() for cell in header]
-    return Table(name, [column for column in header if column], list(_records(name, header, rows)))
-
-
-def _records(name: str, header: list[str], rows: list[_Cells]) -> Iterator[Record]:
-    named = max(index for index, column in enumerate(header, 1) if column)
-    # A delimiter at the end of every row is a style. At the end of one, it means that a cell was split.
-    padded = all(len(cells) > named and not any(map(str.strip, cells[named:])) for *_, cells in rows)
-    for number, place, cells in rows:
-        if not (padded or named <= len(cells) <= len(header)):
-            remedy = (
-                "Quote each cell that holds the separator" if len(cells) > named else "Complete or remove it"
-            )
-            raise CtrlkitError(
-                f"{name}, {place}: the header has {len(header)} fields, but this row has {len(cells)} "
-                f"(it starts with {cells[0][:30]!r}). {remedy}."
-            )
-        yield Record(number, place, dict(zip(header, cells, strict=False)))
+        return as_records(name, enumerate(whole, 1))
+    return as_records(name, chain(opening, values), "line")

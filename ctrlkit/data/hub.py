@@ -1,70 +1,48 @@
-"""Parquet files, data set folders and Hub ids, through `datasets`."""
+"""Sources that Arrow holds: Parquet files, saved data sets and Hub data sets."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import datasets
-import pyarrow.parquet
+from ctrlkit.data.records import Record, Scope, as_records, choose_split, reading
+from ctrlkit.errors import CtrlkitError
+from ctrlkit.libraries import Library
 
-from ctrlkit.data.files import TEXT_SUFFIXES, read_text_file
-from ctrlkit.data.records import Record, Table, Wanted, check_size, no_rows
-from ctrlkit.errors import CtrlkitError, first_line
+datasets, parquet = Library("datasets"), Library("pyarrow.parquet")
 
-
-@contextmanager
-def loading(name: str, remedy: str) -> Iterator[None]:
-    """Hides the library's progress bars, and turns its many kinds of error into ours."""
-    shown = not datasets.are_progress_bars_disabled()
-    datasets.disable_progress_bars()
-    try:
-        yield
-    except CtrlkitError:
-        raise
-    except Exception as error:
-        raise CtrlkitError(f"Can't read {name} ({first_line(error)}). {remedy}") from error
-    finally:
-        if shown:
-            datasets.enable_progress_bars()
+_BATCH_ROWS = 1000
 
 
-def dataset_table(name: str, dataset: Any, wanted: Wanted) -> Table:
-    check_size(name, rows=len(dataset))
-    if not len(dataset):
-        raise no_rows(name)
-    used = dataset.with_format(None).select_columns(list(filter(wanted, dataset.column_names)))
-    records = [
-        Record(number, f"row {number}", {key: _unpadded(cell) for key, cell in cells.items()})
-        for number, cells in enumerate(used, 1)
-    ]
-    return Table(name, dataset.column_names, records)
+def parquet_records(path: Path, scope: Scope) -> Iterator[Record]:
+    with parquet.ParquetFile(path, pre_buffer=False) as file:
+        scope.check(str(path), rows=file.metadata.num_rows)
+        columns = file.schema_arrow.names
+        batches = file.iter_batches(_BATCH_ROWS, columns=list(filter(scope.loads, columns)))
+        yield from as_records(str(path), enumerate(_rows(str(path), batches, columns, scope), 1))
+
+
+def dataset_records(name: str, dataset: Any, scope: Scope) -> Iterator[Record]:
+    scope.check(name, rows=len(dataset))
+    batches = dataset.with_format("arrow").iter(_BATCH_ROWS)
+    return as_records(name, enumerate(_rows(name, batches, dataset.column_names, scope), 1))
+
+
+def _rows(name: str, batches: Iterable[Any], columns: list[str], scope: Scope) -> Iterator[dict[str, Any]]:
+    """A column that can't be used keeps its name, for messages, but its cells are not loaded."""
+    for batch in batches:
+        used = batch.select(list(filter(scope.loads, columns)))
+        scope.check(name, size=used.nbytes)
+        for cells in used.to_pylist():
+            yield {column: _unpadded(cells.get(column)) for column in columns}
 
 
 def _unpadded(cell: Any) -> Any:
     """Arrow gives an object the keys of every row's object, with null for those that it never had."""
-    return (
-        {key: value for key, value in cell.items() if value is not None} if isinstance(cell, dict) else cell
-    )
+    return {key: part for key, part in cell.items() if part is not None} if isinstance(cell, dict) else cell
 
 
-def read_parquet(path: Path, wanted: Wanted) -> Table:
-    name = str(path)
-    with loading(name, "Check that it is a whole Parquet file."), pyarrow.parquet.ParquetFile(path) as file:
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
-        check_size(name, rows=file.metadata.num_rows, size=sum(group.total_byte_size for group in groups))
-        return dataset_table(name, datasets.Dataset(file.read()), wanted)
-
-
-def choose_split(name: str, splits: Mapping[str, Any], split: str | None) -> Any:
-    chosen = split or (next(iter(splits)) if len(splits) == 1 else "train")
-    if chosen not in splits:
-        names = ", ".join(map(str, splits))
-        raise CtrlkitError(f"{name} has no split '{chosen}'. Choose one with --split: {names}.")
-    return splits[chosen]
-
-
-def dataset_builder(location: str, config: str | None) -> Any:
+def _builder(location: str, config: str | None) -> Any:
     try:
         return datasets.load_dataset_builder(location, config)
     except ValueError as error:
@@ -77,27 +55,30 @@ def dataset_builder(location: str, config: str | None) -> Any:
         ) from error
 
 
-def read_dataset(location: str, config: str | None, split: str | None, wanted: Wanted) -> list[Table]:
-    """One split of a local folder or a Hub data set."""
+def load_split(
+    location: str, config: str | None, split: str | None, scope: Scope, is_ours: Callable[[Path], bool]
+) -> Any:
+    """A data set mapped from disk, or a folder's files: the library's readers guess types and hide rows."""
     folder = Path(location)
     remedy = (
         "Check that the folder holds data files."
         if folder.is_dir()
         else "It is not a file, so it was taken for a Hub id. Check the id, your connection and your access."
     )
-    with loading(location, remedy):
+    with reading(location, remedy), ExitStack() as after:
+        if not datasets.are_progress_bars_disabled():
+            after.callback(datasets.enable_progress_bars)
+            datasets.disable_progress_bars()
         if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
             saved = datasets.load_from_disk(location)
-            splits = saved if isinstance(saved, Mapping) else {"train": saved}
-            return [dataset_table(location, choose_split(location, splits, split), wanted)]
-        builder = dataset_builder(location, config)
+            return choose_split(location, saved if isinstance(saved, Mapping) else {"train": saved}, split)
+        builder = _builder(location, config)
         files = list(map(Path, choose_split(location, builder.config.data_files, split)))
-        # The library's own readers guess types, and don't say which row is broken.
-        if folder.is_dir() and all(file.suffix.lower() in TEXT_SUFFIXES for file in files):
-            check_size(location, size=sum(file.stat().st_size for file in files))
-            return [read_text_file(file, wanted) for file in files]
+        if folder.is_dir() and all(map(is_ours, files)):
+            return files
         if builder.info.splits:
-            check_size(location, rows=choose_split(location, builder.info.splits, split).num_examples or 0)
-        options = {"keep_default_na": False} if builder.name == "csv" else {}
-        loaded = datasets.load_dataset(location, config, **options)
-        return [dataset_table(location, choose_split(location, loaded, split), wanted)]
+            scope.check(location, rows=choose_split(location, builder.info.splits, split).num_examples or 0)
+        if builder.name == "csv":
+            builder = datasets.load_dataset_builder(location, config, keep_default_na=False)
+        builder.download_and_prepare()
+        return choose_split(location, builder.as_dataset(), split)

@@ -2,21 +2,24 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ctrlkit.data.files import TEXT_SUFFIXES, read_text_file
-from ctrlkit.data.records import Table, Wanted, check_size, table_of
+from ctrlkit.data.files import KINDS, file_records, kind_of
+from ctrlkit.data.hub import dataset_records, load_split
+from ctrlkit.data.records import MAX_ROWS, Record, Scope, Table, as_records, check_size
 from ctrlkit.data.rows import Columns, Row
-from ctrlkit.data.shapes import Need, Shape, usable_columns
+from ctrlkit.data.shapes import Need, Shape, scope_of
 from ctrlkit.errors import CtrlkitError
 
+T = TypeVar("T")
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-# Letters only, since Hub names often end in a version such as "-2.5".
-_FILE_ENDING = re.compile(r"\.[A-Za-z]{2,}$")
+TABLE_ROWS = 1000
+# A file's ending is letters only, since Hub names often end in a version such as "-2.5".
+_HUB_ID = re.compile(r"(\w[\w.-]*)/(?!.*\.[A-Za-z][A-Za-z]+$)\w[\w.-]*", re.ASCII)
 _USUAL_COLUMNS = Columns()
 
 
@@ -29,67 +32,66 @@ def read_rows(
     extras: bool = False,
 ) -> list[Row]:
     """Every row of `source`, in order. `need` says which of prompt and answer it must have."""
-    rows: list[Row] = []
-    is_text = isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in TEXT_SUFFIXES
-    wanted = bool if extras and not is_text else usable_columns(columns)
-    for table in read_tables(source, split, wanted):
-        rows += map(Shape(table, columns, need, extras).row, table.records)
-        check_size(table.name, rows=len(rows))
-    return rows
+    table = next(iter(Reader(source, split, scope_of(columns, need, extras=extras))))
+    return list(map(Shape(table, columns, need, extras).row, table.records))
 
 
-def read_tables(source: Source, split: str | None, wanted: Wanted) -> list[Table]:
-    if not isinstance(source, str | os.PathLike):
-        return [_object_table(source, wanted)]
-    typed = os.fspath(source)
-    location, config = os.path.expanduser(typed), None
-    if not os.path.exists(location) and (parts := re.fullmatch(r"(.{2,}):([^/\\]+)", location)):
-        location, config = parts.groups()
-    if os.path.isdir(location) or (isinstance(source, str) and is_hub_id(location)):
-        from ctrlkit.data.hub import read_dataset
-
-        return read_dataset(location, config, split, wanted)
-    if config or not os.path.exists(location):
-        raise CtrlkitError(
-            f"The file '{typed}' does not exist. Check its path, or give a Hub id as owner/name."
-        )
-    if split not in (None, "train"):
-        raise CtrlkitError(f"{typed} is one file, so it has no split '{split}'. Leave out --split.")
-    try:
-        return [_file_table(Path(location), wanted)]
-    except OSError as error:
-        raise CtrlkitError(
-            f"Can't open {typed} ({error.strerror}). Check the file and your access."
-        ) from error
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    rest = iter(items)
+    while batch := list(islice(rest, size)):
+        yield batch
 
 
-def is_hub_id(location: str) -> bool:
-    if not _HUB_ID.fullmatch(location) or _FILE_ENDING.search(location):
-        return False
-    return not os.path.isdir(location.partition("/")[0])
+class Reader:
+    """A source as one table or, if streamed, as a run of small ones. Each loop over it starts anew."""
+
+    def __init__(self, source: Source, split: str | None, scope: Scope) -> None:
+        self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The data"
+        self._scope, self._records = scope, _open(self.name, source, split, scope)
+
+    def __iter__(self) -> Iterator[Table]:
+        """A table's columns are all those that have occurred by its end."""
+        keys: dict[Any, Any] = {}
+        records = None
+        for records in batched(self._records(), TABLE_ROWS if self._scope.streamed else MAX_ROWS + 1):
+            check_size(self.name, rows=len(records))
+            for record in records:
+                keys.update(record.cells)
+            yield Table(self.name, [key for key in keys if isinstance(key, str)], records)
+        if records is None:
+            raise CtrlkitError(f"{self.name} is empty: it has no rows. Add some, or choose other data.")
 
 
-def _file_table(path: Path, wanted: Wanted) -> Table:
-    if path.suffix.lower() in TEXT_SUFFIXES:
-        return read_text_file(path, wanted)
-    if path.suffix.lower() == ".parquet":
-        from ctrlkit.data.hub import read_parquet
-
-        return read_parquet(path, wanted)
-    raise CtrlkitError(
-        f"{path} is not a kind of file that ctrlkit reads. Save it as .jsonl, .json, .csv, .tsv or .parquet."
-    )
-
-
-def _object_table(source: Any, wanted: Wanted) -> Table:
-    name = "The data"
+def _open(name: str, source: Any, split: str | None, scope: Scope) -> Callable[[], Iterable[Record]]:
+    if isinstance(source, str | os.PathLike):
+        source = _find(source, split, scope)
+        if isinstance(source, list):
+            return lambda: chain.from_iterable(file_records(path, split, scope) for path in source)
     if isinstance(source, Mapping) or not isinstance(source, Iterable):
         raise CtrlkitError(
             f"Can't read rows from a {type(source).__name__}. "
             "Pass a path, a Hub id, a list of dicts or one split of a data set."
         )
     if hasattr(source, "select_columns") and hasattr(source, "__len__"):
-        from ctrlkit.data.hub import dataset_table
+        return lambda: dataset_records(name, source, scope)
+    items = list(islice(source, MAX_ROWS + 1))
+    check_size(name, rows=len(items))
+    return lambda: as_records(name, enumerate(items, 1))
 
-        return dataset_table(name, source, wanted)
-    return table_of(name, enumerate(source, 1))
+
+def _find(source: str | os.PathLike[str], split: str | None, scope: Scope) -> Any:
+    """The list of files, or the data set, that a name stands for."""
+    location, config = os.path.expanduser(source), None
+    if not os.path.exists(location) and (parts := re.fullmatch(r"(.{2,}):([^/\\]+)", location)):
+        location, config = parts.groups()
+    hub_id = _HUB_ID.fullmatch(location) if isinstance(source, str) else None
+    if os.path.isdir(location) or (hub_id and not os.path.isdir(hub_id[1])):
+        return load_split(location, config, split, scope, lambda path: kind_of(path) in KINDS)
+    if config or not os.path.exists(location):
+        raise CtrlkitError(
+            f"The file '{source}' does not exist. Check its path, or give a Hub id as owner/name."
+        )
+    # A build's one --split is for those of its sources that have splits.
+    if split not in (None, "train") and not scope.streamed and kind_of(Path(location)) != ".xlsx":
+        raise CtrlkitError(f"{source} is one file, so it has no split '{split}'. Leave out --split.")
+    return [Path(location)]

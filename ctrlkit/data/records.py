@@ -1,16 +1,16 @@
 """Records as their source holds them, before any column has a meaning."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ctrlkit.errors import CtrlkitError
+from ctrlkit.errors import CtrlkitError, first_line
 
 MAX_ROWS = 2_000_000
 MAX_BYTES = 2**30
-
-Wanted = Callable[[str], bool]
-"""Whether a column of this name could be used. It finds a header, and spares loading other columns."""
 
 
 class Record(NamedTuple):
@@ -19,36 +19,73 @@ class Record(NamedTuple):
     cells: Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     name: str
-    columns: Sequence[str]
-    records: Sequence[Record]
+    columns: list[str]
+    records: list[Record]
+
+
+@lru_cache(maxsize=1024)
+def plain_name(column: str) -> str:
+    """A name without the differences that people don't mean: case, spaces and hyphens."""
+    return re.sub(r"[\s_-]+", "_", column.strip()).casefold()
+
+
+@dataclass
+class Scope:
+    """What a command takes from one source, and how much of it."""
+
+    names: set[str]
+    """The columns that could be used. They mark a header, and spare loading the others."""
+    line_column: str
+    """What a line of plain text is."""
+    extras: bool = False
+    streamed: bool = False
+    size: int = 0
+
+    def knows(self, column: str) -> bool:
+        return plain_name(column) in self.names
+
+    def loads(self, column: str) -> bool:
+        return self.extras or self.knows(column)
+
+    def check(self, name: str, *, rows: int = 0, size: int = 0) -> None:
+        """Counts `size` more bytes toward the limits, which a streamed source doesn't have."""
+        self.size += size
+        if not self.streamed:
+            check_size(name, rows=rows, size=self.size)
 
 
 def check_size(name: str, *, rows: int = 0, size: int = 0) -> None:
     if rows > MAX_ROWS or size > MAX_BYTES:
-        limit = f"{MAX_ROWS:,} rows" if rows > MAX_ROWS else f"{MAX_BYTES // 2**30} GiB"
+        limit = f"{MAX_ROWS:,} rows" if rows > MAX_ROWS else f"{MAX_BYTES / 2**30:g} GiB"
         raise CtrlkitError(f"{name} is over the limit of {limit}. Use a sample of it.")
 
 
-def no_rows(name: str) -> CtrlkitError:
-    return CtrlkitError(f"{name} is empty: it has no rows. Add some, or choose other data.")
+@contextmanager
+def reading(name: str, remedy: str) -> Iterator[None]:
+    """Turns the libraries' many kinds of error into ours."""
+    try:
+        yield
+    except CtrlkitError:
+        raise
+    except Exception as error:
+        raise CtrlkitError(f"Can't read {name} ({first_line(error.__cause__ or error)}). {remedy}") from error
 
 
-def table_of(name: str, items: Iterable[tuple[int, Any]], unit: str = "row") -> Table:
-    """Numbered mappings as a table, whose columns are all the keys that occur."""
-    records: list[Record] = []
-    columns: dict[str, None] = {}
+def as_records(name: str, items: Iterable[tuple[int, Any]], unit: str = "row") -> Iterator[Record]:
     for number, cells in items:
         if not isinstance(cells, Mapping):
             raise CtrlkitError(
                 f"{name}, {unit} {number}: this is not an object with named fields. "
                 'Write it like {"prompt": "...", "answer": "..."}.'
             )
-        records.append(Record(number, f"{unit} {number}", cells))
-        columns.update(dict.fromkeys(key for key in cells if isinstance(key, str)))
-        check_size(name, rows=len(records))
-    if not records:
-        raise no_rows(name)
-    return Table(name, list(columns), records)
+        yield Record(number, f"{name}, {unit} {number}", cells)
+
+
+def choose_split(name: str, splits: Mapping[str, Any], split: str | None) -> Any:
+    chosen = split or (next(iter(splits)) if len(splits) == 1 else "train")
+    if chosen not in splits:
+        names = ", ".join(map(str, splits))
+        raise CtrlkitError(f"{name} has no split '{chosen}'. Choose one with --split: {names}.")
+    return splits[chosen]

@@ -1,13 +1,11 @@
 """Which columns hold the prompt and the answer, and the row that they make."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any, Literal, TypeVar
 
 from ctrlkit.core.messages import Messages, as_messages
 from ctrlkit.data.cells import as_controls, as_json, as_number, as_text, as_turns, is_blank
-from ctrlkit.data.records import Record, Table, Wanted
+from ctrlkit.data.records import Record, Scope, Table, plain_name
 from ctrlkit.data.rows import Columns, Row
 from ctrlkit.errors import CtrlkitError
 
@@ -22,20 +20,10 @@ SYSTEMS = ("system", "system_prompt")
 MAX_LISTED = 30
 
 
-@lru_cache(maxsize=1024)
-def _plain(column: str) -> str:
-    """A name without the differences that people don't mean: case, spaces and hyphens."""
-    return re.sub(r"[\s_-]+", "_", column.strip()).casefold()
-
-
-def usable_columns(columns: Columns) -> Wanted:
-    named = filter(None, (columns.prompt, columns.answer, columns.context, *columns.labels))
-    known = {*PROMPTS, *ANSWERS, *CONTEXTS, *CONVERSATIONS, *SYSTEMS, "text", "controls", *map(_plain, named)}
-    return lambda column: _plain(column) in known
-
-
-def has_column(table: Table, name: str) -> bool:
-    return _plain(name) in map(_plain, table.columns)
+def scope_of(columns: Columns, need: Need, *more: str, **options: Any) -> Scope:
+    named = filter(None, (columns.prompt, columns.answer, columns.context, *columns.labels, *more))
+    usual = {*PROMPTS, *ANSWERS, *CONTEXTS, *CONVERSATIONS, *SYSTEMS, "text", "controls"}
+    return Scope(usual | set(map(plain_name, named)), "answer" if need == "answer" else "prompt", **options)
 
 
 class _RowError(Exception):
@@ -55,7 +43,7 @@ class Shape:
         taken = {*self.prompts, *self.answers, *self.contexts, *self.labels.values()}
 
         def usual(*names: str) -> list[str]:
-            return self._distinct([c for c in table.columns if _plain(c) in names and c not in taken])
+            return [c for c in table.columns if plain_name(c) in names and c not in taken]
 
         self.conversations = [] if self.prompts else usual(*CONVERSATIONS)
         self.prompts = self.prompts or usual(*PROMPTS) or usual("input")
@@ -72,34 +60,28 @@ class Shape:
             raise self._missing("no column of answers", "Name one with --answer-column.")
         taken = {*self.prompts, *self.conversations, *self.contexts, *self.systems, *self.controls}
         taken.update(self.labels.values(), () if need == "prompt" else self.answers)
-        self.extras = self._distinct([column for column in table.columns if extras and column not in taken])
+        self.extras = [column for column in table.columns if extras and column not in taken]
 
     def _prompts_hold_answers(self) -> bool:
         """Whether the prompts are whole conversations, under a name of the user's choosing."""
         if not self.prompt_is_named:
             return False
         cells = (record.cells.get(self.prompts[0]) for record in self.table.records)
-        return _plain(self.prompts[0]) in CONVERSATIONS or any(isinstance(cell, list) for cell in cells)
+        return plain_name(self.prompts[0]) in CONVERSATIONS or any(isinstance(cell, list) for cell in cells)
 
     def _missing(self, what: str, remedy: str) -> CtrlkitError:
         names = ", ".join(repr(column[:40]) for column in self.table.columns[:MAX_LISTED]) or "none"
         more = " and more" if len(self.table.columns) > MAX_LISTED else ""
         return CtrlkitError(f"{self.table.name} has {what}. Its columns: {names}{more}. {remedy}")
 
-    def _distinct(self, found: list[str]) -> list[str]:
-        if len(set(found)) < len(found):
-            twice = max(found, key=found.count)
-            raise CtrlkitError(f"{self.table.name} has two columns called '{twice}'. Rename one.")
-        return found
-
     def _named(self, name: str | None) -> list[str]:
         if name is None:
             return []
         found = [column for column in self.table.columns if column == name]
-        found = found or [column for column in self.table.columns if _plain(column) == _plain(name)]
+        found = found or [column for column in self.table.columns if plain_name(column) == plain_name(name)]
         if not found:
             raise self._missing(f"no column '{name}'", "Use one of those.")
-        return self._distinct(found)
+        return found
 
     def row(self, record: Record) -> Row:
         try:
@@ -114,7 +96,7 @@ class Shape:
                 {column: as_json(record.cells[column]) for column in self.extras if column in record.cells},
             )
         except _RowError as error:
-            raise CtrlkitError(f"{self.table.name}, {record.place}{error}") from None
+            raise CtrlkitError(f"{record.place}{error}") from None
 
     def _exchange(self, record: Record) -> tuple[Messages, str]:
         # Data sets with whole conversations often repeat the first turn in a `prompt` column.
@@ -139,7 +121,8 @@ class Shape:
         last = max((index for index, turn in enumerate(turns) if turn["role"] == "assistant"), default=None)
         if last is None or (self.need == "prompt" and turns[-1]["role"] == "user"):
             return turns, ""
-        return turns[:last], turns[last]["content"]
+        is_withheld = self.need == "both" and "weight" in turns[last]
+        return turns[:last], "" if is_withheld else turns[last]["content"]
 
     def _prompt(self, record: Record, turns: Messages) -> Messages:
         if not turns or turns[-1]["role"] != "user" or not turns[-1]["content"].strip():
@@ -160,7 +143,7 @@ class Shape:
 
 def _text_or_turns(record: Record, columns: Sequence[str], option: str) -> str | Messages | None:
     # In a CSV file a conversation is JSON text, which only its column's name tells from a prompt about JSON.
-    named_chat = all(_plain(column) in CONVERSATIONS for column in columns)
+    named_chat = all(plain_name(column) in CONVERSATIONS for column in columns)
 
     def convert(value: Any) -> str | Messages:
         if isinstance(value, str):

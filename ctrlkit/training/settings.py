@@ -1,19 +1,17 @@
-"""Everything that a training run can be told, and the recipe files that hold it."""
+"""Everything that a training run can be told."""
 
 import difflib
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin
 
-import yaml
-
 from ctrlkit.attributes.gauge import is_number
 from ctrlkit.core.defaults import DEFAULT_MODEL, DEFAULT_REFERENCE
-from ctrlkit.errors import CtrlkitError, first_line
+from ctrlkit.errors import CtrlkitError
 from ctrlkit.store.manifest import METHODS
+from ctrlkit.training.recipes import read_recipe
 
 ZERO_STAGES = (0, 2, 3)
 
@@ -99,7 +97,7 @@ class TrainingSettings:
     @classmethod
     def create(cls, recipe: str | os.PathLike[str] | None = None, **options: Any) -> "TrainingSettings":
         """A recipe's settings, with `options` on top."""
-        merged = {**(_read_recipe(Path(recipe)) if recipe else {}), **options}
+        merged = read_recipe(Path(recipe), options) if recipe else options
         known = [each.name for each in fields(cls)]
         for key in merged.keys() - set(known):
             close = difflib.get_close_matches(str(key), known, n=1)
@@ -139,26 +137,3 @@ def _check(name: str, value: Any, annotation: Any) -> None:
         good = isinstance(value, kind)
     if not good:
         raise CtrlkitError(f"The setting {name} is {value!r}, but must be {wanted}.")
-
-
-def _read_recipe(path: Path) -> dict[str, Any]:
-    try:
-        recipe = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise CtrlkitError(
-            f"Can't read the recipe {path} ({first_line(error)}). Give a YAML file."
-        ) from error
-    if not isinstance(recipe, Mapping):
-        raise CtrlkitError(f"The recipe {path} must hold `setting: value` lines.")
-    return {
-        key: _number(value) if str(key).endswith(("rate", "decay")) else value
-        for key, value in recipe.items()
-    }
-
-
-def _number(value: Any) -> Any:
-    """YAML reads `5e-5` as text."""
-    try:
-        return float(value) if isinstance(value, str) else value
-    except ValueError:
-        return value

@@ -16,9 +16,9 @@ from ctrlkit.data.building.bins import Bins, Values
 from ctrlkit.data.building.evaluation_sets import HeldOut
 from ctrlkit.data.building.filters import is_coding
 from ctrlkit.data.building.sources import Dropped
-from ctrlkit.data.building.streaming import batched
 from ctrlkit.data.building.workers import Workers
 from ctrlkit.data.measuring import answer_text
+from ctrlkit.data.reading import batched
 from ctrlkit.data.rows import Row
 
 Ids = NDArray[np.int64]

@@ -7,12 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from ctrlkit.core.dial import plain_number
-from ctrlkit.data.building.streaming import open_tables
 from ctrlkit.data.cells import ROLE_NAMES, as_number, as_text, from_json, is_blank
-from ctrlkit.data.reading import Source
-from ctrlkit.data.records import Record, Table
+from ctrlkit.data.reading import Reader, Source
+from ctrlkit.data.records import Record, Table, plain_name
 from ctrlkit.data.rows import Columns, Row
-from ctrlkit.data.shapes import Need, Shape, has_column, usable_columns
+from ctrlkit.data.shapes import Need, Shape, scope_of
 from ctrlkit.errors import CtrlkitError
 
 PAPER_SOURCES = (
@@ -42,26 +41,26 @@ class RowSource:
     ) -> None:
         self.name = os.fspath(source) if isinstance(source, str | os.PathLike) else "rows"
         self._columns, self._need = columns or Columns(), need
-        usual = usable_columns(self._columns)
-        self._tables = open_tables(source, split, lambda column: usual(column) or column in _EXTRA_COLUMNS)
-        first = next(self._tables())
+        self._tables = Reader(source, split, scope_of(self._columns, need, *_EXTRA_COLUMNS, streamed=True))
+        first = next(iter(self._tables))
         self.schema = next((name for name, signs in _SIGNS.items() if signs <= set(first.columns)), USUAL)
         if need == "prompt":
             # Evaluation sets borrow the sources' column names, and a published one won't have them.
             named = (self._columns.prompt, self._columns.answer, self._columns.context)
-            prompt, answer, context = (name if name and has_column(first, name) else None for name in named)
+            present = set(map(plain_name, first.columns))
+            prompt, answer, context = (name if plain_name(name or "") in present else None for name in named)
             self._columns = Columns(prompt, answer, context)
         if self.schema == USUAL:
             self._shape(first)
 
     def __iter__(self) -> Iterator[Row | Dropped]:
         openings = self._openings() if self.schema == OPEN_ASSISTANT else {}
-        for table in self._tables():
+        for table in self._tables:
             if self.schema == USUAL:
                 yield from map(self._shape(table).row, table.records)
                 continue
             for record in table.records:
-                with _at(table, record):
+                with _at(record):
                     if self.schema == MS_MARCO:
                         yield _ms_marco(record)
                     elif self.schema == ALPACA_LI:
@@ -77,21 +76,21 @@ class RowSource:
     def _openings(self) -> dict[str, str]:
         """The first message of each OpenAssistant tree, by its id. A reply may come before it."""
         openings = {}
-        for table in self._tables():
+        for table in self._tables:
             for record in table.records:
                 if is_blank(record.cells.get("parent_id")):
-                    with _at(table, record):
+                    with _at(record):
                         text = "" if _is_withdrawn(record.cells) else as_text(record.cells.get("text"))
                         openings[as_text(record.cells.get("message_id"))] = text
         return openings
 
 
 @contextmanager
-def _at(table: Table, record: Record) -> Iterator[None]:
+def _at(record: Record) -> Iterator[None]:
     try:
         yield
     except CtrlkitError as error:
-        raise CtrlkitError(f"{table.name}, {record.place}: {error}") from None
+        raise CtrlkitError(f"{record.place}: {error}") from None
 
 
 def _row(record: Record, prompt: str, answer: str) -> Row | Dropped:

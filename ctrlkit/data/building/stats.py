@@ -18,13 +18,14 @@ from ctrlkit.core.terminal import format_table, progress
 from ctrlkit.data.building.bins import DEFAULT_BINS, Bins, check_bin_count
 from ctrlkit.data.building.folder import read_manifest
 from ctrlkit.data.building.sources import RowSource
-from ctrlkit.data.building.streaming import batched
 from ctrlkit.data.building.workers import Workers
 from ctrlkit.data.measuring import answer_text
-from ctrlkit.data.reading import Source
+from ctrlkit.data.reading import Source, batched
 from ctrlkit.data.rows import Columns, Row
 from ctrlkit.errors import CtrlkitError
+from ctrlkit.libraries import Library
 
+figures = Library("matplotlib.figure")
 logger = logging.getLogger(__name__)
 
 _BAR = 40
@@ -62,10 +63,8 @@ class Stats:
         return "\n\n".join(parts)
 
     def figure(self) -> Any:
-        from matplotlib.figure import Figure
-
         height = sum(0.9 + 0.22 * len(each.histogram) for each in self.sets)
-        figure = Figure(figsize=(7, height), layout="constrained")
+        figure = figures.Figure(figsize=(7, height), layout="constrained")
         for axes, each in zip(figure.subplots(len(self.sets), squeeze=False)[:, 0], self.sets, strict=True):
             axes.bar_label(axes.barh(list(each.histogram), list(each.histogram.values())), padding=2)
             axes.set_title(each.name, parse_math=False)

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from joblib import Parallel, cpu_count, delayed
 
 from ctrlkit.attributes.gauge import Gauge
-from ctrlkit.data.building.streaming import batched
 from ctrlkit.data.measuring import measure_rows
+from ctrlkit.data.reading import batched
 from ctrlkit.data.rows import Row
 from ctrlkit.errors import CtrlkitError
 
