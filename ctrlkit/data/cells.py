@@ -40,7 +40,7 @@ def is_blank(value: object) -> bool:
 
 
 def as_text(value: object) -> str:
-    if isinstance(value, Mapping | list | tuple | bytes) and value:
+    if not isinstance(value, str) and isinstance(value, Mapping | list | tuple | bytes) and value:
         kind = (
             "an object" if isinstance(value, Mapping) else "bytes" if isinstance(value, bytes) else "a list"
         )

@@ -26,7 +26,7 @@ KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".xlsx", ".parque
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 # These are looked for only to be refused: on a short file, a guess among them is often wrong.
 _RIVALS = ("cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "cp949", "gbk", "mac-roman")
-_HEAD_BYTES = 2**23
+_HEAD_BYTES = 2**20
 # Files joined with `cat` keep each one's byte order mark.
 _SPACE = re.compile(r"[\s\ufeff]*")
 

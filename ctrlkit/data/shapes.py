@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
-from ctrlkit.core.messages import Messages, as_messages
+from ctrlkit.core.messages import Messages
 from ctrlkit.data.cells import as_controls, as_json, as_number, as_text, as_turns, is_blank
 from ctrlkit.data.records import Record, Scope, Table, plain_name
 from ctrlkit.data.rows import Columns, Row
@@ -24,10 +24,6 @@ def scope_of(columns: Columns, need: Need, *more: str, **options: Any) -> Scope:
     named = filter(None, (columns.prompt, columns.answer, columns.context, *columns.labels, *more))
     usual = {*PROMPTS, *ANSWERS, *CONTEXTS, *CONVERSATIONS, *SYSTEMS, "text", "controls"}
     return Scope(usual | set(map(plain_name, named)), "answer" if need == "answer" else "prompt", **options)
-
-
-class _RowError(Exception):
-    """What is wrong with a row, worded to follow its place."""
 
 
 class Shape:
@@ -56,7 +52,8 @@ class Shape:
             self.answers = usual(*CONVERSATIONS) or usual("text")
         if need != "answer" and not (self.prompts or self.conversations):
             raise self._missing("no column of prompts", "Name one with --prompt-column.")
-        if need != "prompt" and not (self.answers or self.conversations or self._prompts_hold_answers()):
+        are_chats = self.conversations or (self.prompt_is_named and self._prompts_hold_answers())
+        if need != "prompt" and not (self.answers or are_chats):
             raise self._missing("no column of answers", "Name one with --answer-column.")
         taken = {*self.prompts, *self.conversations, *self.contexts, *self.systems, *self.controls}
         taken.update(self.labels.values(), () if need == "prompt" else self.answers)
@@ -64,8 +61,6 @@ class Shape:
 
     def _prompts_hold_answers(self) -> bool:
         """Whether the prompts are whole conversations, under a name of the user's choosing."""
-        if not self.prompt_is_named:
-            return False
         cells = (record.cells.get(self.prompts[0]) for record in self.table.records)
         return plain_name(self.prompts[0]) in CONVERSATIONS or any(isinstance(cell, list) for cell in cells)
 
@@ -84,19 +79,16 @@ class Shape:
         return found
 
     def row(self, record: Record) -> Row:
-        try:
-            messages, answer = self._exchange(record)
-            labels = {name: _one(record, [column], as_number) for name, column in self.labels.items()}
-            return Row(
-                messages,
-                answer or (None if self.need == "prompt" else ""),
-                record.number,
-                {name: value for name, value in labels.items() if value is not None},
-                _one(record, self.controls, as_controls),
-                {column: as_json(record.cells[column]) for column in self.extras if column in record.cells},
-            )
-        except _RowError as error:
-            raise CtrlkitError(f"{record.place}{error}") from None
+        messages, answer = self._exchange(record)
+        labels = {name: _one(record, [column], as_number) for name, column in self.labels.items()}
+        return Row(
+            messages,
+            answer or (None if self.need == "prompt" else ""),
+            record.number,
+            {name: value for name, value in labels.items() if value is not None},
+            _one(record, self.controls, as_controls),
+            {column: as_json(record.cells[column]) for column in self.extras if column in record.cells},
+        )
 
     def _exchange(self, record: Record) -> tuple[Messages, str]:
         # Data sets with whole conversations often repeat the first turn in a `prompt` column.
@@ -113,7 +105,7 @@ class Shape:
         elif turns and turns[-1]["role"] == "assistant":
             turns, last = self._split_answer(turns)
             if not self.answer_is_named and answer is not None and answer.strip() != last.strip():
-                raise _ambiguous(_filled(record, self.conversations + self.answers), "--answer-column")
+                raise _ambiguous(record, self.conversations + self.answers, "--answer-column")
             answer = answer if self.answer_is_named else last
         return self._prompt(record, turns), answer or ""
 
@@ -129,51 +121,47 @@ class Shape:
             if self.need == "answer":
                 return []
             if turns:
-                raise _RowError(": no message of the user's comes right before the answer. Add one.")
-            column = (self.prompts + self.conversations)[0]
-            raise _RowError(
-                f", column '{column}': the prompt is missing or empty. Fill it in or remove the row."
-            )
+                fault = ": no message of the user's comes right before the answer. Add one."
+            else:
+                column = (self.prompts + self.conversations)[0]
+                fault = f", column '{column}': the prompt is missing or empty. Fill it in or remove the row."
+            raise CtrlkitError(record.place + fault)
         if context := _one(record, self.contexts, as_text, "--context-column"):
             turns = [*turns[:-1], {"role": "user", "content": f"{turns[-1]['content']}\n\n{context}"}]
         if turns[0]["role"] != "system" and (system := _one(record, self.systems, as_text)):
             turns = [{"role": "system", "content": system}, *turns]
-        return as_messages(turns)
+        return [{"role": turn["role"], "content": turn["content"]} for turn in turns]
 
 
 def _text_or_turns(record: Record, columns: Sequence[str], option: str) -> str | Messages | None:
-    # In a CSV file a conversation is JSON text, which only its column's name tells from a prompt about JSON.
-    named_chat = all(plain_name(column) in CONVERSATIONS for column in columns)
-
     def convert(value: Any) -> str | Messages:
         if isinstance(value, str):
-            return as_turns(value) if named_chat and value.lstrip().startswith("[") else as_text(value)
-        is_chat = isinstance(value, list | tuple) and isinstance(value[0], Mapping)
+            # In CSV a conversation is JSON text, which only its column's name tells from a prompt about JSON.
+            is_chat = value.lstrip().startswith("[") and all(plain_name(c) in CONVERSATIONS for c in columns)
+        else:
+            is_chat = isinstance(value, list | tuple) and isinstance(value[0], Mapping)
         return as_turns(value) if is_chat else as_text(value)
 
     return _one(record, columns, convert, option)
 
 
-def _filled(record: Record, columns: Sequence[str]) -> list[str]:
-    return [column for column in columns if not is_blank(record.cells.get(column))]
-
-
-def _ambiguous(columns: Sequence[str], option: str | None) -> _RowError:
+def _ambiguous(record: Record, columns: Sequence[str], option: str | None) -> CtrlkitError:
+    filled = " and ".join(repr(column) for column in columns if not is_blank(record.cells.get(column)))
     remedy = f"Choose with {option}" if option else "Keep one"
-    return _RowError(f": the columns {' and '.join(map(repr, columns))} could each be meant. {remedy}.")
+    return CtrlkitError(f"{record.place}: the columns {filled} could each be meant. {remedy}.")
 
 
 def _one(
     record: Record, columns: Sequence[str], convert: Callable[[Any], T], option: str | None = None
 ) -> T | None:
     """The value that these columns hold, or None where all are blank."""
-    filled = _filled(record, columns)
-    if not filled:
-        return None
-    value = record.cells[filled[0]]
-    if any(record.cells[column] != value for column in filled[1:]):
-        raise _ambiguous(filled, option)
+    found = value = None
+    for column in columns:
+        if not is_blank(cell := record.cells.get(column)):
+            if found is not None and cell != value:
+                raise _ambiguous(record, columns, option)
+            found, value = column, cell
     try:
-        return convert(value)
+        return None if found is None else convert(value)
     except CtrlkitError as error:
-        raise _RowError(f", column '{filled[0]}': {error}") from None
+        raise CtrlkitError(f"{record.place}, column '{found}': {error}") from None

@@ -16,7 +16,7 @@ _OVERRULES = {"epochs": "max_steps", "resume": "overwrite", "overwrite": "resume
 class _Loader(yaml.SafeLoader):
     """YAML's own rules take `1:20` for 80, in base 60, and `5e-5` for text."""
 
-    def resolve(self, kind: Any, value: str, implicit: Any) -> Any:
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         if kind is yaml.ScalarNode and implicit[0] and re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d+", value):
             return "tag:yaml.org,2002:float"
         return super().resolve(kind, value, (False, True) if ":" in (value or "") else implicit)
