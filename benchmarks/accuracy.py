@@ -13,11 +13,11 @@ from common import Relevance, evaluation_rows, hardware, print_table, save_sampl
 
 from ctrlkit import ControlledModel, Request
 from ctrlkit.core.defaults import DEFAULT_REFERENCE
+from ctrlkit.evaluation.answering import answer_cases
 from ctrlkit.evaluation.cases import own_cases, swept_cases
 from ctrlkit.evaluation.metrics import ratio
 from ctrlkit.evaluation.reference import Reference
 from ctrlkit.evaluation.report import show
-from ctrlkit.evaluation.run import answer_cases
 from ctrlkit.evaluation.scoring import ending_metrics, ending_verdicts, score
 
 NAME = "word_count"

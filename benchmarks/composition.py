@@ -13,10 +13,10 @@ from common import Relevance, hardware, print_table, save_samples, text_cells
 from ctrlkit import ControlledModel, Request, evaluate
 from ctrlkit.core.defaults import DEFAULT_REFERENCE
 from ctrlkit.data.reading import read_rows
+from ctrlkit.evaluation.answering import answer_cases
 from ctrlkit.evaluation.cases import Case
 from ctrlkit.evaluation.reference import Reference
 from ctrlkit.evaluation.report import show
-from ctrlkit.evaluation.run import answer_cases
 from ctrlkit.evaluation.scoring import score
 
 PROMPTS = Path(__file__).with_name("open_prompts.jsonl")

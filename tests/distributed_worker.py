@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import ctrlkit
+from ctrlkit.store.runs import RUN
 from ctrlkit.training import processes
 from ctrlkit.training.folder import RunFolder
 from ctrlkit.training.learner import Learner
@@ -43,10 +44,10 @@ def run(options, stop_after=None, locked=False):
 
     with contextlib.ExitStack() as stack:
         if locked and not processes.rank():
-            stack.enter_context(RunFolder(Path(options["output"])).locked())
+            stack.enter_context(RunFolder(Path(options["output"]), RUN).claimed())
         stack.enter_context(patch.object(Progress, "on_log", log))
         stack.enter_context(patch.object(Learner, "forward", watch))
-        for name in ("locked", "begin", "keep_checkpoint", "publishing"):
+        for name in ("claimed", "keep_checkpoint", "publishing"):
             stack.enter_context(noting(name))
         try:
             ctrlkit.train(**options)

@@ -43,9 +43,9 @@ def test_an_interrupted_run_resumes_to_the_same_rows(run, tmp_path):
 
     with pytest.raises(KeyboardInterrupt):
         go("resumed.jsonl", Interrupting("e", 50))
-    log = tmp_path / "resumed.jsonl.samples"
+    log = tmp_path / "resumed.jsonl.ctrlkit-unfinished/work/answers.jsonl"
     log.write_bytes(log.read_bytes()[: log.stat().st_size // 2])
-    with pytest.raises(CtrlkitError, match="other prompts or settings"):
+    with pytest.raises(CtrlkitError, match="different prompts or settings"):
         go("resumed.jsonl", tiny.Counter("e", 50), seed=1)
     resumed, whole = (go(name, tiny.Counter("e", 50)) for name in ("resumed.jsonl", "whole.jsonl"))
     assert resumed.read_text() == whole.read_text() and not log.exists()

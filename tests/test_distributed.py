@@ -16,6 +16,8 @@ from safetensors.torch import load_file, save_file
 
 import ctrlkit
 from ctrlkit import CtrlkitError
+from ctrlkit.store.output import UNFINISHED
+from ctrlkit.store.runs import RUN
 from ctrlkit.training import zero
 from ctrlkit.training.folder import RunFolder
 
@@ -165,7 +167,7 @@ def test_a_resumed_run_repeats_the_uninterrupted_one(root, seen, stage, kind):
     assert len(seen[name][0]["norms"]) == STEPS - 2
     torch.testing.assert_close(losses(root / name), losses(root / f"{stage}-{kind}"), rtol=1e-6, atol=0)
     torch.testing.assert_close(weights(root / name), weights(root / f"{stage}-{kind}"))
-    assert not (root / name / "checkpoints").exists()
+    assert not (root / name / UNFINISHED).exists()
 
 
 @cases(IN_BFLOAT16)
@@ -190,7 +192,7 @@ def test_the_papers_recipes_train_under_zero_3(root, seen, name):
 
 def test_only_the_first_process_locks_and_writes(seen):
     first, _ = seen["resumed-0-feedback-lora"]
-    assert set(first["folder"]) == {"locked", "begin", "keep_checkpoint", "publishing"}
+    assert set(first["folder"]) == {"claimed", "keep_checkpoint", "publishing"}
     assert not any(second["folder"] for _, second in seen.values())
 
 
@@ -198,7 +200,7 @@ def test_an_epoch_is_shared_between_the_processes(root, seen):
     assert len(losses(root / "epochs")) == 60 * 0.4 / 8
 
 
-@pytest.mark.parametrize(("job", "message"), [("existing", "--overwrite"), ("locked", "Another run")])
+@pytest.mark.parametrize(("job", "message"), [("existing", "--overwrite"), ("locked", "Another command")])
 def test_the_refusal_of_the_first_process_reaches_the_other(seen, job, message):
     assert all(message in each["error"] for each in seen[job])
 
@@ -249,11 +251,11 @@ def test_a_launch_that_cannot_work_is_refused_before_connecting(monkeypatch, var
 
 
 def test_a_process_notices_another_folder_or_other_data(tmp_path):
-    folder = RunFolder(tmp_path)
+    folder = RunFolder(tmp_path, RUN)
     with pytest.raises(CtrlkitError, match="every machine shares"):
         folder.confirm({"data": "a"})
-    folder.begin({"data": "a", "bounds": (1, 2), "template_variables": "Monday"}, resume=False)
-    folder.confirm({"data": "a", "bounds": (1, 2), "template_variables": "Tuesday"})
+    with folder.claimed({"data": "a", "bounds": (1, 2), "_day": "Monday"}):
+        assert folder.confirm({"data": "a", "bounds": (1, 2), "_day": "Tuesday"})["_day"] == "Monday"
     with pytest.raises(CtrlkitError, match="different data"):
         folder.confirm({"data": "b", "bounds": (1, 2)})
 

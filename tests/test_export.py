@@ -279,7 +279,7 @@ def test_a_model_that_would_lose_its_control_is_not_written(checkpoint, tmp_path
 def test_only_an_earlier_export_is_replaced_and_only_when_asked(checkpoint, tmp_path):
     run = checkpoint("cie")
     for to, output in (("hf", run), ("gguf", run / "ctrlkit.json"), ("gguf", run)):
-        with pytest.raises(CtrlkitError, match="exists and isn't"):
+        with pytest.raises(CtrlkitError, match=r"exists and isn't|aren't an exported folder|its own input"):
             export(run, output, to, overwrite=True)
     folder = export(run, tmp_path / "hf")
     (folder / "notes.txt").write_text("mine")

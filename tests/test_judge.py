@@ -97,7 +97,7 @@ def test_an_interrupted_run_asks_only_what_is_left(runs, server):
     with pytest.raises(CtrlkitError, match="same command"):
         ask(runs, server, retries=1)
     assert len(server.seen) == 7
-    with (runs[0] / "judgement/replies.jsonl").open("a") as file:
+    with (runs[0] / "judgement/ctrlkit-unfinished/work/replies.jsonl").open("a") as file:
         file.write('{"key": "half a li')
     server.decide = fair
     for _ in range(2):

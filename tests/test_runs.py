@@ -14,6 +14,8 @@ from safetensors.torch import load_file
 
 import ctrlkit
 from ctrlkit import CtrlkitError
+from ctrlkit.store.output import UNFINISHED
+from ctrlkit.store.runs import RUN
 from ctrlkit.training.folder import RunFolder
 from ctrlkit.training.settings import TrainingSettings
 
@@ -49,7 +51,7 @@ def whole(base, tmp_path_factory):
     return tiny.train_toy(base, tmp_path_factory.mktemp("whole"), **SHORT)
 
 
-@pytest.mark.parametrize("method", ["keep_checkpoint", "_discard", "publishing"])
+@pytest.mark.parametrize("method", ["keep_checkpoint", "stage", "publishing"])
 def test_a_resumed_run_repeats_the_uninterrupted_one(base, whole, tmp_path, monkeypatch, method):
     interrupt(base, tmp_path, monkeypatch, method)
     with pytest.raises(CtrlkitError, match="--resume"):
@@ -57,14 +59,14 @@ def test_a_resumed_run_repeats_the_uninterrupted_one(base, whole, tmp_path, monk
     tiny.train_toy(base, tmp_path, resume=True, **SHORT)
     assert record(tmp_path)["training"]["losses"] == record(whole)["training"]["losses"]
     torch.testing.assert_close(weights(tmp_path), weights(whole), rtol=0, atol=0)
-    assert not (tmp_path / "checkpoints").exists()
+    assert not (tmp_path / UNFINISHED).exists()
 
 
 def test_a_killed_process_resumes(base, tmp_path, jsonl, cli):
     arguments = ["train", "--attribute", "word_count", "--model", base, "--data", jsonl(tiny.toy_rows())]
     arguments += ["--max-steps", 60, "--save-steps", 1, "--eval-prompts", 0, "--device", "cpu", "--output"]
     process = subprocess.Popen([sys.executable, "-m", "ctrlkit", *map(str, arguments), tmp_path / "killed"])
-    while process.poll() is None and not list(tmp_path.glob("killed/checkpoints/checkpoint-*")):
+    while process.poll() is None and not list(tmp_path.glob("killed/*/work/checkpoint-*")):
         time.sleep(0.01)
     process.kill()
     assert process.wait() != 0
@@ -85,7 +87,7 @@ def test_resuming_with_other_data_or_settings_is_refused(base, tmp_path, monkeyp
     interrupt(base, tmp_path, monkeypatch, "keep_checkpoint")
     with pytest.raises(CtrlkitError, match=named):
         tiny.train_toy(base, tmp_path, resume=True, **SHORT | change)
-    assert RunFolder(tmp_path).latest_checkpoint()
+    assert RunFolder(tmp_path, RUN).latest_checkpoint()
 
 
 def test_gradient_accumulation_does_not_change_the_run(base, tmp_path):
@@ -118,7 +120,7 @@ def test_a_folder_of_other_files_is_never_used(base, tmp_path):
 
 
 def test_two_runs_cannot_share_a_folder(base, tmp_path):
-    with RunFolder(tmp_path).locked(), pytest.raises(CtrlkitError, match="Another run"):
+    with RunFolder(tmp_path, RUN).claimed(), pytest.raises(CtrlkitError, match="Another command"):
         tiny.train_toy(base, tmp_path, **SHORT)
 
 

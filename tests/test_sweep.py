@@ -10,9 +10,9 @@ from ctrlkit import CtrlkitError
 from ctrlkit.attributes.registry import get_gauges
 from ctrlkit.evaluation.metrics import Estimate
 from ctrlkit.training.settings import TrainingSettings
+from ctrlkit.training.subset import draw_subset
 from ctrlkit.training.sweep.results import Sweep, Trial
 from ctrlkit.training.sweep.run import sweep
-from ctrlkit.training.sweep.subset import draw_subset
 
 ROWS = tiny.toy_rows(80, longest=8)
 

@@ -9,8 +9,11 @@ from ctrlkit.attributes.registry import installed
 from ctrlkit.authoring.check import find_package
 from ctrlkit.authoring.templates import FILES
 from ctrlkit.errors import CtrlkitError
+from ctrlkit.store.output import Kind, Output
 
 LONGEST_NAME = 60
+# Once written, its files are the author's, so none is ever replaced.
+_PACKAGE = Kind("ctrlkit's to replace", lambda path: (), "pyproject.toml", shares=False)
 
 
 def attribute_name(name: str) -> str:
@@ -31,10 +34,6 @@ def new_plugin(name: str, output: str | Path | None = None) -> Path:
     if owner := taken.package if taken else find_package(name):
         raise CtrlkitError(f"The name '{name}' is taken by {owner}. Choose another.")
     package = "ctrlkit-" + name.replace("_", "-")
-    folder = Path(output or package).expanduser()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise CtrlkitError(f"{folder} already exists. Give --output a new or empty folder.")
-
     class_name = name.title().replace("_", "")
     fields = {
         "name": name,
@@ -42,8 +41,10 @@ def new_plugin(name: str, output: str | Path | None = None) -> Path:
         "module": f"ctrlkit_{name}",
         "class_name": f"{class_name}Attribute" if keyword.iskeyword(class_name) else class_name,
     }
-    for path, content in FILES.items():
-        file = folder / Template(path).substitute(fields)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(Template(content).substitute(fields), encoding="utf-8")
-    return folder
+    folder = Output(output or package, _PACKAGE)
+    with folder.claimed(), folder.publishing() as ready:
+        for path, content in FILES.items():
+            file = ready / Template(path).substitute(fields)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(Template(content).substitute(fields), encoding="utf-8")
+    return folder.path

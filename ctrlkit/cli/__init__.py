@@ -1,7 +1,9 @@
-"""The command line. Commands parse and print; each imports its heavy modules when it runs."""
+"""The command line. Commands parse and print; each imports what needs torch or NumPy when it runs."""
 
+import io
 import logging
 import os
+import re
 import sys
 from typing import Any
 
@@ -19,7 +21,17 @@ from ctrlkit.cli.plugin import plugin
 from ctrlkit.cli.serve import serve
 from ctrlkit.cli.sweep import sweep
 from ctrlkit.cli.train import train
-from ctrlkit.errors import CtrlkitError
+from ctrlkit.errors import CtrlkitError, first_line
+
+# Libraries report these under many types of error, so they are known by their words.
+_SHORTAGES = {
+    r"no space left|disk quota|file too large|PytorchStreamWriter failed|unexpected pos \d": (
+        "The disk is full ({}). Free some space, then repeat the command, with --resume if it has that."
+    ),
+    r"MemoryError|out of memory|can(no|')t allocate memory|not enough memory|bad_alloc": (
+        "There isn't enough memory ({}). Lower --batch-size, or use a smaller model or less data."
+    ),
+}
 
 
 class Commands(click.Group):
@@ -28,8 +40,15 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise
-        except (CtrlkitError, OSError) as error:
+        except CtrlkitError as error:
             raise click.ClickException(str(error)) from error
+        except Exception as error:
+            for words, message in _SHORTAGES.items():
+                if re.search(words, first_line(error), re.IGNORECASE):
+                    raise click.ClickException(message.format(first_line(error))) from error
+            if isinstance(error, OSError):
+                raise click.ClickException(str(error)) from error
+            raise
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -37,6 +56,9 @@ class Commands(click.Group):
 def main() -> None:
     """Give a language model dials: fine-tune once, then ask for any values."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     logger = logging.getLogger("ctrlkit")
     logger.handlers = [logging.StreamHandler(sys.stderr)]
     logger.setLevel(logging.INFO)

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+import ctrlkit
 from ctrlkit.cli import options
 
 
@@ -23,7 +24,5 @@ def labelled(items: Iterable[str]) -> list[Any]:
 @click.option("--overwrite", is_flag=True, help="Replace a report in --output.")
 def compare(folders: tuple[str, ...], **given: Any) -> None:
     """Set evaluations side by side. Prints Markdown tables, and writes report.md and report.html."""
-    from ctrlkit.evaluation.compare.report import compare as run
-
-    click.echo(run(labelled(folders), **options.only_given(given)))
+    click.echo(ctrlkit.compare(labelled(folders), **options.only_given(given)))
     click.echo(f"Wrote report.md and report.html in {given['output']}.", err=True)

@@ -1,15 +1,18 @@
 """`ctrlkit data`."""
 
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from os.path import isfile
 from pathlib import Path
 from typing import Any
 
 import click
 
+from ctrlkit.attributes.registry import get_gauges
 from ctrlkit.cli import options
 from ctrlkit.core.terminal import format_table
 from ctrlkit.errors import CtrlkitError
+from ctrlkit.store.output import FILE, Output
 
 
 @click.group()
@@ -36,10 +39,14 @@ def data() -> None:
 @click.option("--overwrite", is_flag=True, help="Replace --output if it exists.")
 def bootstrap(bounds: tuple[str, ...], settings: tuple[str, ...], **given: Any) -> None:
     """Sample answers to prompts, and keep contrasting ones. Run it again to resume."""
-    from ctrlkit.data.bootstrap import bootstrap as run
-
     given |= {"bounds": options.bounds(bounds), "attribute_settings": options.attribute_settings(settings)}
     columns = options.take_columns(given)
+    # Checked before torch is imported, so that a slip is reported at once.
+    get_gauges(given["attributes"], given["attribute_settings"])
+    Output(given["output"], inputs=[given["prompts"]], overwrite=given["overwrite"]).check()
+
+    from ctrlkit.data.bootstrap import bootstrap as run
+
     output = run(columns=columns, **options.only_given(given))
     names = " ".join(f"--attribute {name}" for name in given["attributes"])
     click.echo(
@@ -129,13 +136,18 @@ def stats(
 
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise CtrlkitError(f"Can't draw {plot}. End its name in .png, .svg or .pdf.")
-    if plot and plot.exists() and not overwrite:
-        raise CtrlkitError(f"{plot} already exists. Pass --overwrite, or another --plot.")
+    kind = replace(FILE, option="--plot")
+    if (
+        output := Output(plot, kind, inputs=filter(isfile, [*paths, *more]), overwrite=overwrite)
+        if plot
+        else None
+    ):
+        output.check()
     found = run([*paths, *more], **_binning_arguments(given))
     if as_json:
         options.echo_json(asdict(found))
     else:
         click.echo(found)
-    if plot:
-        plot.parent.mkdir(parents=True, exist_ok=True)
-        found.figure().savefig(plot)
+    if output:
+        with output.claimed(), output.publishing() as ready:
+            found.figure().savefig(ready)

@@ -8,6 +8,10 @@ import click
 
 from ctrlkit.cli import options
 from ctrlkit.errors import CtrlkitError
+from ctrlkit.evaluation.cases import sweep_values
+from ctrlkit.store.hub import is_hub_id, locate
+from ctrlkit.store.manifest import read_manifest
+from ctrlkit.store.output import UNFINISHED
 
 
 @click.command()
@@ -42,6 +46,7 @@ from ctrlkit.errors import CtrlkitError
 @options.setting_option
 @click.option("--output", metavar="DIR", help="[default: a new folder in DIR/evaluations]")
 @click.option("--overwrite", is_flag=True, help="Replace an evaluation in --output.")
+@click.option("--resume", is_flag=True, help="Go on with an interrupted evaluation: --output, or the latest.")
 @options.decoding_options
 @click.option("--seed", type=int, help="[default: 0]")
 @options.model_options
@@ -60,10 +65,6 @@ def evaluate(
     **given: Any,
 ) -> None:
     """Score a checkpoint or a baseline. Prints a table, and writes the summary, the samples and plots."""
-    from ctrlkit.evaluation.cases import sweep_values
-    from ctrlkit.store.hub import is_hub_id, locate
-    from ctrlkit.store.manifest import read_manifest
-
     if not (baseline in (None, "all") or str(baseline).isdecimal()):
         raise CtrlkitError(f"Can't read --baseline {baseline}. Give all, or a prompt's number such as 3.")
     if attributes and not (baseline or untuned):
@@ -85,6 +86,8 @@ def evaluate(
     path = Path("runs") if attributes else locate(folder)
     manifest = None if attributes else read_manifest(path)
     home = Path() if manifest and is_hub_id(folder) else path
+    if given["resume"] and not output:
+        output = max((str(each.parent) for each in home.glob(f"evaluations/*/{UNFINISHED}")), default=None)
     output = output or str(home / "evaluations" / f"{datetime.now():%Y-%m-%d-%H%M%S}")
     described: dict[str, Any] = {
         "bounds": options.bounds(bounds),

@@ -6,21 +6,27 @@ import click
 
 from ctrlkit.cli import options
 from ctrlkit.export.grid import DEFAULT_GRID
-from ctrlkit.export.run import FORMATS, export_model
+from ctrlkit.export.plan import FORMATS, plan_export
 from ctrlkit.store import hub
 from ctrlkit.store.hub import locate
 
 
 @click.command()
 @click.argument("folder", metavar="DIR")
-@click.option("--to", type=click.Choice(FORMATS), required=True, help="For transformers, or for llama.cpp.")
+@click.option(
+    "--to", type=click.Choice(list(FORMATS)), required=True, help="For transformers, or for llama.cpp."
+)
 @click.option("--output", metavar="PATH", required=True, help="A new folder for hf, or a file for gguf.")
 @click.option("--grid", type=int, help=f"The most tokens for each dial.  [default: {DEFAULT_GRID}]")
 @click.option("--dtype", help="float32, bfloat16 or float16.  [default: float32]")
 @click.option("--overwrite", is_flag=True, help="Replace an earlier export.")
 def export(folder: str, output: str, **given: Any) -> None:
     """Write a plain model for stock engines. Not for the feedback method."""
-    written = export_model(folder, output, **options.only_given(given))
+    plan = plan_export(folder, output, **options.only_given(given))
+
+    from ctrlkit.export.run import run_export
+
+    written = run_export(plan)
     click.echo(f"Wrote {written}. Set its dials with the chat template's `controls` variable.", err=True)
 
 

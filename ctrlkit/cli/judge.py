@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+import ctrlkit
 from ctrlkit.cli import options
 from ctrlkit.cli.compare import labelled
 
@@ -27,6 +28,4 @@ from ctrlkit.cli.compare import labelled
 @options.model_options
 def judge(folders: tuple[str, ...], **given: Any) -> None:
     """Have a model say which run answers better. Run it again to resume."""
-    from ctrlkit.evaluation.judge.run import judge as run
-
-    click.echo(run(labelled(folders), **options.only_given(given)))
+    click.echo(ctrlkit.judge(labelled(folders), **options.only_given(given)))

@@ -4,6 +4,8 @@ import shlex
 
 import click
 
+from ctrlkit.authoring import check_installed
+from ctrlkit.authoring.scaffold import attribute_name, new_plugin
 from ctrlkit.cli.options import attribute_settings, setting_option
 
 
@@ -17,8 +19,6 @@ def plugin() -> None:
 @click.option("--output", metavar="DIR", help="A new or empty folder.  [default: ctrlkit-NAME]")
 def new(name: str, output: str | None) -> None:
     """Write a plugin package for the attribute NAME. Prints its folder."""
-    from ctrlkit.authoring.scaffold import attribute_name, new_plugin
-
     folder = new_plugin(name, output)
     click.echo(folder)
     click.echo(
@@ -37,8 +37,6 @@ def check(name: str, settings: tuple[str, ...]) -> None:
 
     NAME is an attribute, or a distribution whose attributes are all tested. Exits with 1 if a check fails.
     """
-    from ctrlkit.authoring import check_installed
-
     reports = check_installed(name, attribute_settings(settings))
     click.echo("\n\n".join(map(str, reports)))
     if not all(report.passed for report in reports):

@@ -8,6 +8,8 @@ import click
 from ctrlkit.cli import options
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.serving.settings import Settings
+from ctrlkit.store.hub import locate
+from ctrlkit.store.manifest import read_manifest
 
 
 @click.command(context_settings={"show_default": True})
@@ -22,9 +24,6 @@ from ctrlkit.serving.settings import Settings
 @options.model_options
 def serve(folder: str, **given: Any) -> None:
     """Serve a checkpoint: an OpenAI-compatible API, and a page with sliders."""
-    from ctrlkit.store.hub import locate
-    from ctrlkit.store.manifest import read_manifest
-
     model_options = options.take_model_options(given)
     # Checked before torch is imported, so that a slip is reported at once.
     settings = Settings(**given)

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+import ctrlkit
 from ctrlkit.cli import options
 from ctrlkit.core.request import MODES
 from ctrlkit.store.manifest import METHODS
@@ -40,9 +41,7 @@ def _numbers(context: click.Context, parameter: click.Parameter, text: str | Non
 @options.hardware_options
 def sweep(bounds: tuple[str, ...], settings: tuple[str, ...], **given: Any) -> None:
     """Search over epochs and learning rate on a subset of the data. Run it again to resume."""
-    from ctrlkit.training.sweep.run import sweep as run
-
     given |= {"bounds": options.bounds(bounds), "attribute_settings": options.attribute_settings(settings)}
-    found = run(**options.only_given(given))
+    found = ctrlkit.sweep(**options.only_given(given))
     click.echo(found)
     click.echo(f"\nNext:\n  ctrlkit train --recipe {shlex.quote(str(found.folder / 'best.yaml'))}", err=True)

@@ -8,10 +8,16 @@ from typing import Any
 
 import click
 
+import ctrlkit
 from ctrlkit.cli import options
+from ctrlkit.data.rows import Columns
 from ctrlkit.errors import CtrlkitError
+from ctrlkit.store.card import example_value
 from ctrlkit.store.manifest import METHODS
 from ctrlkit.training import processes
+from ctrlkit.training.plan import TrainingPlan, plan_training
+from ctrlkit.training.settings import TrainingSettings
+from ctrlkit.training.subset import as_records
 
 _GRACE_SECONDS = 15
 
@@ -51,16 +57,17 @@ _GRACE_SECONDS = 15
 @click.option("--overwrite", is_flag=True, help="Replace an existing run, once the new one has finished.")
 def train(recipe: str | None, bounds: tuple[str, ...], settings: tuple[str, ...], **given: Any) -> None:
     """Fine-tune a model with one dial for each attribute."""
-    from ctrlkit.training.run import run_training
-    from ctrlkit.training.settings import TrainingSettings
-
     try:
         given |= {
             "bounds": options.bounds(bounds),
             "attribute_settings": options.attribute_settings(settings),
         }
         chosen = TrainingSettings.create(recipe, **options.only_given(given))
-        folder = run_training(chosen)
+        plan = plan_training(chosen, recipe, hold_out=chosen.eval_prompts)
+
+        from ctrlkit.training.run import run_training
+
+        folder = run_training(plan)
     except (CtrlkitError, OSError) as error:
         if not processes.rank():
             raise
@@ -72,20 +79,26 @@ def train(recipe: str | None, bounds: tuple[str, ...], settings: tuple[str, ...]
         return
     click.echo(f"Saved to {folder}.", err=True)
     gc.collect()
-    _evaluate_briefly(folder, chosen)
+    _evaluate_briefly(folder, plan)
 
 
-def _evaluate_briefly(folder: Path, settings: Any) -> None:
-    from ctrlkit import ControlledModel, evaluate
-    from ctrlkit.store.card import example_value
-
-    model = ControlledModel.from_pretrained(folder, load=False, device=settings.device)
-    if settings.eval_prompts and any(dial.gauge for dial in model.dials.values()):
-        reference = options.reference_model(settings.reference)
+def _evaluate_briefly(folder: Path, plan: TrainingPlan) -> None:
+    settings = plan.settings
+    model = ctrlkit.ControlledModel.from_pretrained(folder, load=False, device=settings.device)
+    if settings.eval_prompts and plan.gauges:
+        if settings.data is not None and not plan.held_out:
+            click.echo("The data has too few prompts to spare, so these are the built-in ones.", err=True)
         try:
-            click.echo(
-                evaluate(model, limit=settings.eval_prompts, interference_prompts=0, reference=reference)
+            report = ctrlkit.evaluate(
+                model,
+                as_records(plan.held_out) or None,
+                columns=Columns(labels=tuple(settings.label_columns)),
+                limit=settings.eval_prompts,
+                interference_prompts=0,
+                reference=options.reference_model(settings.reference),
+                clamp=True,
             )
+            click.echo(report)
         except CtrlkitError as error:
             click.echo(f"The model is saved, but its evaluation couldn't run. {error}", err=True)
     targets = " ".join(f"--set {name}={example_value(dial):g}" for name, dial in model.dials.items())

@@ -1,67 +1,142 @@
-"""A file of requests in, a file of results out."""
+"""A file of requests in, a file of results out. No torch here, so every row is checked at once."""
 
+import csv
 import json
 import logging
 import os
-import sys
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ctrlkit.core.messages import as_prompt
-from ctrlkit.core.request import Request
-from ctrlkit.core.terminal import progress
+from ctrlkit.core.dial import Goal
+from ctrlkit.core.request import Request, Result
+from ctrlkit.data.answers import answer_each, failure
 from ctrlkit.data.reading import Source, read_rows
+from ctrlkit.data.requests import row_request, with_columns
+from ctrlkit.data.rows import Columns
 from ctrlkit.errors import CtrlkitError, at_row
+from ctrlkit.store.lines import DELIMITERS, Journal, cell, read_lines, write_lines, write_table
 from ctrlkit.store.manifest import Manifest
+from ctrlkit.store.output import FILE, Identity, Output, digest
+from ctrlkit.store.runs import model_digest, model_inputs
+
+if TYPE_CHECKING:
+    from ctrlkit.controlled import ControlledModel
 
 logger = logging.getLogger(__name__)
 
+Record = Mapping[str, Any]
 
-def answer_file(
-    manifest: Manifest,
-    folder: Path,
-    source: Source,
-    output: str | os.PathLike[str] | None,
-    template: Request,
-    overwrite: bool = False,
-    **model_options: Any,
-) -> None:
-    """Every row is checked before weights load, and each result is written as soon as its turn comes.
 
-    A row's own controls win over the template's.
-    """
-    rows = read_rows(source, need="prompt")
-    if output is not None and Path(output).is_file() and Path(output).stat().st_size:
-        if isinstance(source, str | os.PathLike) and Path(source).resolve() == Path(output).resolve():
-            raise CtrlkitError("--output is the input file. Give the results a file of their own.")
-        if not overwrite:
-            raise CtrlkitError(f"{output} already exists. Pass --overwrite, or another --output.")
-    requests = []
-    for index, row in enumerate(rows):
-        controls: dict[str, Any] = {**template.controls, **(row.controls or {})}
-        seed = None if template.seed is None else template.seed + index
-        requests.append(replace(template, prompt=as_prompt(row.messages), controls=controls, seed=seed))
-        with at_row(row.number):
-            manifest.goals(controls, template.clamp)
-
-    from ctrlkit.controlled import ControlledModel
-
-    model = ControlledModel(manifest, folder, **model_options)
-    for row, request in zip(rows, requests, strict=True):
-        with at_row(row.number):
-            model.prepare(request)
-    model.load()
-    if output is not None:
-        Path(output).parent.mkdir(parents=True, exist_ok=True)
-    missed = 0
-    with nullcontext(sys.stdout) if output is None else open(output, "w", encoding="utf-8") as file:
-        outcomes = progress(model.generate_each(requests), "Answering", len(rows), "answer")
-        for outcome, row in zip(outcomes, rows, strict=True):
+class Batch:
+    def __init__(
+        self,
+        manifest: Manifest,
+        folder: Path,
+        source: Source,
+        template: Request,
+        *,
+        columns: Columns | None = None,
+        split: str | None = None,
+        output: str | os.PathLike[str] | None = None,
+        overwrite: bool = False,
+        resume: bool = False,
+    ) -> None:
+        """A row's own controls and options win over the template's. With no `output`, results are printed."""
+        kind, inputs = replace(FILE, identity=_identity), [source, *model_inputs(manifest, folder)]
+        self._output = None
+        if output is not None:
+            self._output = Output(output, kind, inputs=inputs, overwrite=overwrite, resume=resume)
+            self._output.check()
+        self._rows = read_rows(source, columns or Columns(), split=split, need="prompt", extras=True)
+        self._names = [dial.name for dial in manifest.dials]
+        self._requests: list[Request] = []
+        self._goals: list[list[Goal]] = []
+        for index, row in enumerate(self._rows):
             with at_row(row.number):
-                if isinstance(outcome, CtrlkitError):
-                    raise outcome
-            missed += bool(outcome.missed)
-            print(json.dumps(outcome.to_dict(), ensure_ascii=False), file=file, flush=True)
-    logger.info("Answered %d rows in %s mode. %d missed a target.", len(rows), template.decoding, missed)
+                self._requests.append(request := row_request(row, index, template, self._names))
+                self._goals.append(manifest.goals(request.controls, request.clamp))
+
+    def answer(self, model: "ControlledModel") -> int:
+        """Returns how many rows failed. Each of those has its error in its result."""
+        for row, request in zip(self._rows, self._requests, strict=True):
+            with at_row(row.number):
+                model.prepare(request)
+        if not (output := self._output):
+            failed = 0
+            for record in self._records(model, Journal(None)):
+                print(json.dumps(record, ensure_ascii=False), flush=True)
+                failed += "error" in record
+            return failed
+        asked = (
+            {"prompt": r.prompt, "decoding": r.decoding, "controls": {g.dial.name: g.asked for g in goals}}
+            for r, goals in zip(self._requests, self._goals, strict=True)
+        )
+        identity = {
+            "prompts or targets": _asked(map(_flat, asked)),
+            "options": digest(map(vars, self._requests)),
+            "model": model_digest(model.manifest, model.folder),
+        }
+        with output.claimed(identity) as finished:
+            if finished:
+                logger.info("%s already holds a result for each of these rows.", output.path)
+                return sum(bool(record.get("error")) for record in _read_back(output.path))
+            records = list(self._records(model, Journal(output.work / "answers.jsonl")))
+            with output.publishing() as ready:
+                if ready.suffix.lower() in DELIMITERS:
+                    write_table(ready, [*map(_flat, records)])
+                else:
+                    write_lines(ready, records)
+        return sum("error" in record for record in records)
+
+    def _records(self, model: "ControlledModel", journal: Journal) -> Iterator[Record]:
+        outcomes, missed = answer_each(model, self._requests, journal), 0
+        for outcome, row, request, goals in zip(
+            outcomes, self._rows, self._requests, self._goals, strict=True
+        ):
+            if not isinstance(outcome, Result):
+                logger.warning("Row %d: %s", row.number, outcome)
+            result = outcome if isinstance(outcome, Result) else failure(self._names, request, goals, outcome)
+            missed += bool(result.missed)
+            yield with_columns(result.to_dict(), row, self._names)
+        modes = " or ".join(sorted({request.decoding for request in self._requests}))
+        logger.info("Answered %d rows in %s mode. %d missed a target.", len(self._rows), modes, missed)
+
+
+def _flat(record: Record) -> Record:
+    """A table has a column for each dial's target and value, such as `achieved.word_count`."""
+    cells: dict[str, Any] = {}
+    for key, value in record.items():
+        if key in ("controls", "achieved"):
+            cells |= {f"{key}.{name}": each for name, each in value.items()}
+        else:
+            cells[key] = ", ".join(value) if key == "missed" else value
+    return cells
+
+
+def _read_back(path: Path) -> Sequence[Record]:
+    try:
+        if path.suffix.lower() not in DELIMITERS:
+            return [_flat(record) for record in read_lines(path)]
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            return list(csv.DictReader(file, delimiter=DELIMITERS[path.suffix.lower()]))
+    except (ValueError, AttributeError, TypeError, csv.Error):
+        raise CtrlkitError(f"{path} holds no results to resume. Choose another --output.") from None
+
+
+def _identity(path: Path) -> Identity:
+    """A finished file says what was asked, though not of which model or with which options."""
+    return {"prompts or targets": _asked(_read_back(path))}
+
+
+def _asked(records: Iterable[Record]) -> str:
+    """The same for a record as for its row in a table."""
+    return digest(
+        {
+            key: str(cell(value)).lstrip("'")
+            for key, value in record.items()
+            if str(key).partition(".")[0] in ("prompt", "decoding", "controls") and value != ""
+        }
+        for record in records
+    )

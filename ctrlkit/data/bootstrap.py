@@ -1,10 +1,8 @@
 """Training rows from prompts alone: sample the base model, measure, and keep answers that contrast."""
 
-import hashlib
-import json
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,15 +12,18 @@ import numpy as np
 from ctrlkit.attributes.gauge import Gauge, check_new_bounds
 from ctrlkit.attributes.protocol import Attribute
 from ctrlkit.attributes.registry import get_gauges
+from ctrlkit.controlled import ControlledModel
 from ctrlkit.core.defaults import DEFAULT_MODEL
 from ctrlkit.core.dial import Dial, plain_number
 from ctrlkit.core.messages import as_prompt, user_text
 from ctrlkit.core.request import Request, Result
-from ctrlkit.core.terminal import progress
+from ctrlkit.data.answers import answer_each
 from ctrlkit.data.balancing import contrasting
 from ctrlkit.data.reading import Source, read_rows
 from ctrlkit.data.rows import Columns, Row
 from ctrlkit.errors import CtrlkitError
+from ctrlkit.store.lines import Journal, write_lines
+from ctrlkit.store.output import Output, digest
 
 logger = logging.getLogger(__name__)
 
@@ -57,12 +58,11 @@ def bootstrap(
     overwrite: bool = False,
     **model_options: Any,
 ) -> Path:
-    """Writes rows that `train` reads. Samples are logged beside `output`, so a rerun resumes."""
-    output = Path(output)
-    if output.suffix.lower() != ".jsonl":
+    """Writes rows that `train` reads. Samples are saved beside `output`, so a rerun resumes."""
+    place = Output(output, inputs=[prompts, model], overwrite=overwrite)
+    if place.path.suffix.lower() != ".jsonl":
         raise CtrlkitError(f"The rows are written as JSON lines. End the name of {output} in .jsonl.")
-    if output.exists() and not overwrite:
-        raise CtrlkitError(f"{output} already exists. Pass --overwrite, or another --output.")
+    place.check()
     if not 1 <= keep <= samples <= 1024:
         raise CtrlkitError(f"Can't keep {keep} of {samples} samples. Keep at least 1, of at most 1,024.")
     gauges, bounds = get_gauges(attributes, attribute_settings), bounds or {}
@@ -75,18 +75,18 @@ def bootstrap(
         for index, row in enumerate(rows)
         for i in range(samples)
     ]
-    log = output.with_name(output.name + ".samples")
-    texts = _sample(requests, model, log, overwrite, model_options)
-    kept = _select(rows, texts, samples, keep, dials)
-    with (aside := output.with_name(output.name + ".tmp")).open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in kept)
-    aside.replace(output)
-    log.unlink()
+    with place.claimed({"prompts or settings": digest([model, *map(vars, requests)])}):
+        base = ControlledModel.from_base(model, **model_options)
+        outcomes = answer_each(base, requests, Journal(place.work / "answers.jsonl"))
+        texts = _finished_texts(outcomes, rows, samples)
+        kept = _select(rows, texts, samples, keep, dials)
+        with place.publishing() as ready:
+            write_lines(ready, kept)
     logger.info("Kept %d of %d model-written answers in %s.", len(kept), len(texts), output)
     for dial in dials:
         values = [record[dial.name] for record in kept]
         logger.info("  %s covers %g to %g.", dial.name, min(values), max(values))
-    return output
+    return place.path
 
 
 def _nudged(row: Row, index: int) -> Any:
@@ -94,33 +94,21 @@ def _nudged(row: Row, index: int) -> Any:
     return [*row.messages[:-1], {"role": "user", "content": content.rstrip()}]
 
 
-def _sample(requests: list[Request], name: str, log: Path, overwrite: bool, options: Any) -> list[str]:
-    """Each request's text, or nothing where the model didn't finish, which would teach cut endings."""
-    identity = hashlib.sha256(repr((name, requests)).encode()).hexdigest().encode()
-    # A kill can leave half a line at the end. Splitting on newlines leaves it as the last piece.
-    *lines, _ = log.read_bytes().split(b"\n") if log.exists() else [b""]
-    if lines and lines[0] != identity:
-        if not overwrite:
-            raise CtrlkitError(
-                f"{log} is from other prompts or settings. Repeat that command, or pass --overwrite."
-            )
-        lines = []
-    texts = [json.loads(line) for line in lines[1:]]
-    if len(texts) == len(requests):
-        return texts
-
-    from ctrlkit.controlled import ControlledModel
-
-    model = ControlledModel.from_base(name, **options)
-    log.parent.mkdir(parents=True, exist_ok=True)
-    with log.open("ab", buffering=0) as file:
-        file.truncate(sum(len(line) + 1 for line in lines))
-        file.write(b"" if lines else identity + b"\n")
-        outcomes = model.generate_each(requests[len(texts) :])
-        for outcome in progress(outcomes, "Sampling", len(requests), "answer", initial=len(texts)):
-            finished = isinstance(outcome, Result) and outcome.finish_reason == "stop"
-            texts.append(outcome.text if finished else "")
-            file.write(json.dumps(texts[-1]).encode() + b"\n")
+def _finished_texts(outcomes: Iterable[Result | CtrlkitError], rows: list[Row], samples: int) -> list[str]:
+    """Each sample's text, or nothing where the model didn't finish, which would teach cut endings."""
+    texts, failed, cut = [], {}, 0
+    for index, outcome in enumerate(outcomes):
+        if isinstance(outcome, Result):
+            cut += outcome.finish_reason != "stop"
+        else:
+            failed.setdefault(index // samples, f"Row {rows[index // samples].number}: {outcome}")
+        texts.append(outcome.text if isinstance(outcome, Result) and outcome.finish_reason == "stop" else "")
+    if failed:
+        logger.warning(
+            "%d of %d prompts couldn't be answered. %s", len(failed), len(rows), failed[min(failed)]
+        )
+    if cut:
+        logger.info("Dropped %d answers that didn't finish within --max-tokens.", cut)
     return texts
 
 

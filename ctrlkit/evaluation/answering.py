@@ -9,33 +9,39 @@ from ctrlkit.controlled import ControlledModel
 from ctrlkit.core.dial import Dial, Goal
 from ctrlkit.core.messages import as_messages, as_prompt, user_text
 from ctrlkit.core.request import Request, Result
-from ctrlkit.core.terminal import progress
+from ctrlkit.data.answers import answer_each, failure
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.evaluation.cases import Case
 from ctrlkit.model.conditioning import instruction, with_instructions
+from ctrlkit.store.lines import Journal
 
 logger = logging.getLogger(__name__)
 
 
 def answer_cases(
-    model: ControlledModel, cases: Sequence[Case], template: Request, wording: int | None = None
+    model: ControlledModel,
+    cases: Sequence[Case],
+    template: Request,
+    wording: int | None = None,
+    journal: Journal | None = None,
 ) -> tuple[list[Result], list[list[Goal]]]:
     """Each case's result and goals. A case that can't be answered gets an empty result that says why.
 
     With `wording`, from 1, the targets reach the model only as that sentence of each attribute's.
     """
     requests = [
-        replace(template, prompt=as_prompt(case.row.messages), controls=case.controls) for case in cases
+        replace(template, prompt=as_prompt(case.row.messages), controls=case.controls, seed=seed)
+        for seed, case in enumerate(cases, template.seed or 0)
     ]
     goals = [_goals(model, case, template.clamp) for case in cases]
     sent = [_in_words(*pair, wording) for pair in zip(requests, goals, strict=True)] if wording else requests
-    outcomes = progress(model.generate_each(sent), "Answering", len(sent), "answer")
+    outcomes = answer_each(model, sent, journal or Journal(None))
     results = []
     for outcome, request, targets in zip(outcomes, requests, goals, strict=True):
         if isinstance(outcome, Result):
             results.append(_against_goals(model, outcome, request, targets) if wording else outcome)
         else:
-            results.append(_failure(model, request, targets, outcome))
+            results.append(failure(model.dials, request, targets, outcome))
     if failed := [(case, result) for case, result in zip(cases, results, strict=True) if result.error]:
         first = f"Row {failed[0][0].row.number}: {failed[0][1].error}"
         if len(failed) == len(results):
@@ -84,19 +90,3 @@ def _goals(model: ControlledModel, case: Case, clamp: bool) -> list[Goal]:
         if not all(name in model.dials and is_number(target) for name, target in case.controls.items()):
             raise CtrlkitError(f"Row {case.row.number}: {error}") from error
         return [Goal(model.dials[name], target, target) for name, target in case.controls.items()]
-
-
-def _failure(model: ControlledModel, request: Request, goals: Sequence[Goal], error: CtrlkitError) -> Result:
-    return Result(
-        prompt=request.prompt,
-        controls={goal.dial.name: goal.asked for goal in goals},
-        text="",
-        achieved=dict.fromkeys(model.dials),
-        missed=[goal.dial.name for goal in goals],
-        decoding=request.decoding,
-        finish_reason="error",
-        tokens_generated=0,
-        tokens_kept=0,
-        prompt_tokens=0,
-        error=str(error),
-    )

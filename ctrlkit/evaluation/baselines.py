@@ -1,14 +1,12 @@
 """The paper's prompt baselines: the base model, asked in each of an attribute's wordings."""
 
-import logging
 import math
 import os
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ctrlkit.attributes.gauge import check_new_bounds
@@ -16,7 +14,6 @@ from ctrlkit.attributes.protocol import Attribute
 from ctrlkit.attributes.registry import get_gauges
 from ctrlkit.controlled import ControlledModel
 from ctrlkit.core.chat import ChatEncoder
-from ctrlkit.core.defaults import DEFAULT_REFERENCE
 from ctrlkit.core.dial import Dial
 from ctrlkit.data.corpus import build_corpus
 from ctrlkit.data.reading import Source
@@ -24,14 +21,12 @@ from ctrlkit.data.starter_set import starter_rows
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.evaluation.answering import wordings
 from ctrlkit.evaluation.metrics import goal_of
-from ctrlkit.evaluation.reference import Reference
-from ctrlkit.evaluation.report import Report, check_unused
-from ctrlkit.evaluation.run import evaluate
+from ctrlkit.evaluation.plan import EvaluationPlan
+from ctrlkit.evaluation.report import Report
+from ctrlkit.evaluation.run import run_plan
 from ctrlkit.evaluation.scoring import summarise
 from ctrlkit.model import loading
 from ctrlkit.store.manifest import UNTUNED
-
-logger = logging.getLogger(__name__)
 
 _STARTER_STRIDE = 6
 
@@ -71,10 +66,10 @@ def evaluate_baselines(
     data: Source | None = None,
     *,
     wording: int | None = None,
-    reference: str | Reference | None = DEFAULT_REFERENCE,
     seed: int = 0,
     output: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
+    resume: bool = False,
     **options: Any,
 ) -> dict[str, Report]:
     """`prompt-1`, `prompt-2` and so on, then `random` and `best`, each in its own folder under `output`.
@@ -94,29 +89,19 @@ def evaluate_baselines(
     if len(numbers) > 1:
         pickers["random"] = random.Random(f"baseline/{seed}").choice
         pickers["best"] = partial(min, key=partial(_distance, model.dials))
-    folders = {name: None if output is None else Path(output, name) for name in (*numbers, *pickers)}
-    for folder in folders.values():
-        check_unused(folder, overwrite)
-
     base = model if model.manifest.method == UNTUNED else model.untuned()
-    data = list(data) if isinstance(data, Iterator) else data
-    judge = Reference(reference, str(base.device)) if isinstance(reference, str) else reference
-    options = {"interference_prompts": 0, "reference": judge, "seed": seed, "overwrite": overwrite} | options
-    reports = {}
-    for name, number in numbers.items():
-        logger.info("Baseline %s.", name)
-        reports[name] = evaluate(base, data, wording=number, output=folders[name], **options)
+    plan = EvaluationPlan(base, data, seed=seed, **{"interference_prompts": 0} | options)
+    derived = {name: partial(_picked, name, pick, base.dials) for name, pick in pickers.items()}
+    return run_plan(plan, numbers, derived, output, overwrite, resume)
 
-    asked = list(reports.values())
+
+def _picked(
+    name: str, pick: Callable[[Sequence[Any]], Any], dials: Mapping[str, Dial], asked: list[Report]
+) -> Report:
     shared = {key: value for key, value in asked[0].summary.items() if key != "interference"}
     shared["seconds"] = round(sum(report.summary["seconds"] for report in asked), 1)
-    for name, pick in pickers.items():
-        samples = [pick(each) for each in zip(*(r.samples for r in asked), strict=True)]
-        figures = summarise(samples, base.dials, shared["ruler_set"])
-        reports[name] = Report(shared | figures | {"baseline": name}, samples)
-        if folder := folders[name]:
-            reports[name].write(folder)
-    return reports
+    samples = [pick(each) for each in zip(*(report.samples for report in asked), strict=True)]
+    return Report(shared | summarise(samples, dials, shared["ruler_set"]) | {"baseline": name}, samples)
 
 
 def _distance(dials: Mapping[str, Dial], sample: Mapping[str, Any]) -> tuple[int, float]:

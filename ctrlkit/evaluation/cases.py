@@ -9,6 +9,7 @@ from typing import Any
 
 from ctrlkit.core.dial import Dial, plain_number
 from ctrlkit.data.measuring import answer_text, measure_rows
+from ctrlkit.data.requests import named_cells
 from ctrlkit.data.rows import Row
 from ctrlkit.errors import CtrlkitError
 
@@ -45,16 +46,18 @@ def draw_targets(dials: Sequence[Dial], ranges: Ranges, rng: random.Random) -> d
 
 
 def own_cases(rows: Sequence[Row], dials: Sequence[Dial], ranges: Ranges, seed: int) -> list[Case]:
-    """A row's own `controls`; else what its answer measures; else, or with `ranges`, random targets."""
+    """A row's own targets; else what its answer measures; else, or with `ranges`, random targets."""
     rng = random.Random(seed)
     measured = measure_rows(rows, [dial.gauge for dial in dials if dial.gauge and not ranges])
     cases = []
     for row, values in zip(rows, measured, strict=True):
+        # A built set has a column for its attribute, which mustn't override the ranges that were asked for.
+        controls = {} if ranges else named_cells(row, [dial.name for dial in dials])
         if row.controls is not None:
-            controls = row.controls
+            controls |= row.controls
         elif answer_text(row) and not ranges:
-            controls = {name: value for name, value in values.items() if value is not None}
-        else:
+            controls = {name: value for name, value in values.items() if value is not None} | controls
+        elif not controls:
             controls = draw_targets(dials, ranges, rng)
         cases.append(Case(row, controls))
     return cases

@@ -1,7 +1,6 @@
 """An evaluation's outcome: a table for the terminal, and files for later."""
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,8 +8,9 @@ from typing import Any
 
 from ctrlkit.core.terminal import format_table
 from ctrlkit.errors import CtrlkitError, first_line
-from ctrlkit.evaluation import ruler
+from ctrlkit.evaluation import plots, ruler
 from ctrlkit.evaluation.metrics import Estimate
+from ctrlkit.store.lines import read_lines, write_lines
 
 SUMMARY = "summary.json"
 SAMPLES = "samples.jsonl"
@@ -33,11 +33,6 @@ _SUMMARY_KEYS = {"method", "decoding", "checkpoint", "base_model", "data", "swee
 _SAMPLE_KEYS = {"prompt", "controls", "text", "achieved", "missed"}
 
 
-def check_unused(output: str | os.PathLike[str] | None, overwrite: bool) -> None:
-    if output is not None and Path(output, SUMMARY).exists() and not overwrite:
-        raise CtrlkitError(f"{output} already holds an evaluation. Pass --overwrite, or another --output.")
-
-
 def read_figures(path: Path) -> Any:
     """A JSON file that ctrlkit wrote, with each figure an `Estimate` again."""
 
@@ -48,10 +43,7 @@ def read_figures(path: Path) -> Any:
 
 
 def write_figures(path: Path, figures: Mapping[str, Any]) -> None:
-    """Written aside and renamed, since the file's presence marks its job as finished."""
-    aside = path.with_suffix(".partial")
-    aside.write_text(json.dumps(figures, indent=2, default=asdict) + "\n", encoding="utf-8")
-    aside.replace(path)
+    path.write_text(json.dumps(figures, indent=2, default=asdict) + "\n", encoding="utf-8")
 
 
 def show(estimate: Estimate | None, unit: str = "") -> str:
@@ -72,8 +64,7 @@ class Report:
     def read(cls, folder: Path) -> "Report":
         try:
             summary = read_figures(folder / SUMMARY)
-            with (folder / SAMPLES).open(encoding="utf-8-sig") as file:
-                samples = [json.loads(line) for line in file if line.strip()]
+            samples = list(read_lines(folder / SAMPLES))
             absent = (_SUMMARY_KEYS - summary.keys()).union(*(_SAMPLE_KEYS - s.keys() for s in samples))
             if absent:
                 raise KeyError(min(absent))
@@ -123,11 +114,8 @@ class Report:
         return "\n\n".join(parts)
 
     def write(self, folder: Path) -> None:
-        from ctrlkit.evaluation import plots
-
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / SAMPLES).open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(sample, ensure_ascii=False) + "\n" for sample in self.samples)
+        folder.mkdir(exist_ok=True)
+        write_lines(folder / SAMPLES, self.samples)
         write_figures(folder / SUMMARY, self.summary)
         title = f"{self.system}, {self.summary['decoding']} mode"
         if names := list(self.summary["attributes"]):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.evaluation.report import SUMMARY, Report
+from ctrlkit.store.output import UNFINISHED
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ def find(sources: Sequence[Named], filename: str) -> dict[Path, str | None]:
     found: dict[Path, str | None] = {}
     for source in sources:
         label, folder = source if isinstance(source, tuple) else (None, source)
-        files = Path(folder).expanduser().rglob(filename)
+        files = (each for each in Path(folder).expanduser().rglob(filename) if UNFINISHED not in each.parts)
         # A baseline's folders sort as the paper lists them.
         for file in sorted(files, key=lambda f: (f.parent.parent, f.parent.name == "best", f.parent.name)):
             found[file.parent.resolve()] = label or found.get(file.parent.resolve())

@@ -1,5 +1,10 @@
-"""Checkpoints as plain models for stock engines."""
+"""Checkpoints as plain models for stock engines. `export_model` needs torch, so it loads on first use."""
 
-from ctrlkit.export.run import export_model
+from importlib import import_module
+from typing import Any
 
-__all__ = ["export_model"]
+
+def __getattr__(name: str) -> Any:
+    if name != "export_model":
+        raise AttributeError(f"module 'ctrlkit.export' has no attribute {name!r}")
+    return import_module("ctrlkit.export.run").export_model

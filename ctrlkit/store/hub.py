@@ -12,6 +12,7 @@ from typing import Any
 from ctrlkit.errors import CtrlkitError, first_line
 from ctrlkit.store.card import FOLDER_PLACEHOLDER
 from ctrlkit.store.manifest import MANIFEST, check_files, read_record
+from ctrlkit.store.output import UNFINISHED
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def locate(source: str | os.PathLike[str], revision: str | None = None, token: s
         if revision:
             raise CtrlkitError(f"{folder} is a folder, which has no revisions. Leave out `revision`.")
         return folder
-    if (folder / "checkpoints").is_dir():
+    if (folder / UNFINISHED).is_dir():
         raise CtrlkitError(f"The run in {folder} hasn't finished. Repeat its `ctrlkit train` with --resume.")
     cause = f"{folder} has no {MANIFEST}" if folder.exists() else f"{folder} doesn't exist"
     raise CtrlkitError(

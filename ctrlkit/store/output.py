@@ -41,6 +41,7 @@ class Kind:
     """Whether a new one may go in a folder that holds other files."""
     identity: Callable[[Path], Identity] | None = None
     """As much of a finished one's identity as it records."""
+    option: str = "--output"
 
 
 FILE = Kind("a file", lambda path: [path.name])
@@ -66,7 +67,7 @@ class Output:
         self._folder, self._names = (real, list(names)) if kind.marker else (real.parent, [real.name])
         self._root = self._folder / (UNFINISHED if kind.marker else f"{real.name}.{UNFINISHED}")
         self._identity, self._plan = self._root / "identity.json", self._root / "plan.json"
-        self._ready = self._root / "ready"
+        self._ready, self._another = self._root / "ready", f"another {kind.option}"
         self.work, self.scratch = self._root / "work", self._root / "scratch"
         """What is in `work` outlives an interruption. What is in `scratch` doesn't."""
 
@@ -84,7 +85,8 @@ class Output:
             try:
                 yield finished
             except Exception:
-                if not self._has_work() and not self._plan.exists():
+                # A logger may have left files here, which only the identity tells from a stranger's.
+                if not (self._has_work() or self._plan.exists() or self._crowded()):
                     self._identity.unlink(missing_ok=True)
                 raise
 
@@ -97,7 +99,7 @@ class Output:
             afresh = "" if self.overwrite else "start afresh with --overwrite, "
             raise CtrlkitError(
                 f"Can't resume {self.path}: it was started with different {changed}. "
-                f"Repeat the original command, {afresh}or choose another --output."
+                f"Repeat the original command, {afresh}or choose {self._another}."
             )
 
     @contextmanager
@@ -131,7 +133,7 @@ class Output:
     def _locked(self) -> Iterator[None]:
         if self._real.exists() and not (self._real.is_dir() if self.kind.marker else self._real.is_file()):
             wanted = "a folder" if self.kind.marker else self.kind.noun
-            raise CtrlkitError(f"{self.path} already exists and isn't {wanted}. Choose another --output.")
+            raise CtrlkitError(f"{self.path} already exists and isn't {wanted}. Choose {self._another}.")
         for each in self.inputs:
             if each.resolve().is_relative_to(self._root):
                 raise self._own_input(each)
@@ -142,11 +144,11 @@ class Output:
             lock.acquire(blocking=False)
         except Timeout:
             raise CtrlkitError(
-                f"Another command is writing {self.path}. Wait, or choose another --output."
+                f"Another command is writing {self.path}. Wait, or choose {self._another}."
             ) from None
         except OSError as error:
             raise CtrlkitError(
-                f"Can't write {self.path} ({error.strerror}). Choose another --output."
+                f"Can't write {self.path} ({error.strerror}). Choose {self._another}."
             ) from error
         try:
             if self._plan.exists():
@@ -178,33 +180,33 @@ class Output:
     def _has_work(self) -> bool:
         return self._identity.exists() and any(self.work.glob("*"))
 
+    def _crowded(self) -> bool:
+        others = (each for each in self._folder.rglob("*") if not each.is_relative_to(self._root))
+        return not (self.kind.shares or self._own() or all(map(Path.is_dir, others)))
+
     def _check(self) -> None:
         own = self._own()
         for file in (self._folder / name for name in [*own, *self._names]):
             for each in filter(Path.exists, self.inputs):
                 if file.exists() and (each.samefile(file) or each.samefile(file.parent)):
                     raise self._own_input(each)
-        self._check_free(self._names, own)
-        if not (own or self.kind.shares or self._identity.exists()) and any(
-            not each.is_dir() and not each.is_relative_to(self._root) for each in self._folder.rglob("*")
-        ):
+        self._check_free(self._names, own, f"choose {self._another}")
+        if not self._identity.exists() and self._crowded():
             raise CtrlkitError(
                 f"{self.path} already exists, with files that aren't {self.kind.noun}. "
-                "Choose another --output."
+                f"Choose {self._another}."
             )
         if self.overwrite or self.resume:
             return
         if self.resume is False and self._has_work():
             raise CtrlkitError(
                 f"{self.path} was left unfinished. Pass --resume to go on with it, --overwrite to start "
-                "afresh, or another --output."
+                f"afresh, or {self._another}."
             )
         if self._finished():
             raise self._exists()
 
-    def _check_free(
-        self, names: Iterable[str], own: list[str], remedy: str = "choose another --output"
-    ) -> None:
+    def _check_free(self, names: Iterable[str], own: list[str], remedy: str) -> None:
         for name in names:
             if name not in own and os.path.lexists(self._folder / name):
                 noun = f"part of {self.kind.noun}" if self.kind.marker else self.kind.noun
@@ -235,7 +237,7 @@ class Output:
         """Every step can be repeated, so the next command finishes a move that a kill cut short."""
         plan = json.loads(self._plan.read_bytes())
         names = [file.relative_to(self._ready).as_posix() for file in _files(self._ready)]
-        self._check_free(names, plan["own"], "rename it, and repeat the command: the work is kept")
+        self._check_free(names, plan["own"], "delete it, and repeat the command: the work is kept")
         markers = [name for name in (*plan["stale"], *names) if Path(name).name == self.kind.marker]
         for name in (*markers, *plan["stale"]):
             (self._folder / name).unlink(missing_ok=True)
@@ -254,12 +256,12 @@ class Output:
 
     def _exists(self) -> CtrlkitError:
         return CtrlkitError(
-            f"{self.path} already exists. Pass --overwrite to replace it, or another --output."
+            f"{self.path} already exists. Pass --overwrite to replace it, or {self._another}."
         )
 
     def _own_input(self, path: Path) -> CtrlkitError:
         return CtrlkitError(
-            f"Writing {self.path} would replace its own input, {path}. Choose another --output."
+            f"Writing {self.path} would replace its own input file or folder, {path}. Choose {self._another}."
         )
 
 

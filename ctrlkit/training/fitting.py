@@ -1,7 +1,5 @@
 """One fine-tuning run, from rows to a saved checkpoint."""
 
-import hashlib
-import json
 import logging
 import math
 from collections.abc import Sequence
@@ -26,6 +24,7 @@ from ctrlkit.model.allocator import reuse_memory
 from ctrlkit.model.conditioning import Conditioner
 from ctrlkit.store.card import model_card
 from ctrlkit.store.manifest import Manifest, describe, write_manifest
+from ctrlkit.store.output import digest
 from ctrlkit.training import processes, zero
 from ctrlkit.training.examples import Examples
 from ctrlkit.training.folder import RunFolder
@@ -75,20 +74,24 @@ def fit(settings: TrainingSettings, gauges: Sequence[Gauge], rows: Sequence[Row]
     logger.info(corpus.summary())
 
     with ExitStack() as stack:
-        processes.on_first(lambda: stack.enter_context(folder.locked()))
         chosen = {f.name: getattr(settings, f.name) for f in fields(settings) if f.name not in _INCIDENTAL}
         launch = {"processes": processes.count(), "zero_stage": settings.zero_stage}
         spread = launch if processes.launched() else {}
         identity = chosen | {
-            "data": _digest(corpus),
+            "data": digest(
+                [row.messages, row.answer, [row.values[name] for name in settings.label_columns]]
+                for row in corpus.rows
+            ),
+            "dials": [dial.name for dial in corpus.dials],
             "attributes": [describe(dial) for dial in corpus.dials],
             "model revision": base.base_revision,
-            "template_variables": base.template_variables,
+            "_template_variables": base.template_variables,
             "launch (processes or zero_stage)": spread or None,
         }
-        variables = processes.on_first(lambda: folder.begin(identity, settings.resume))["template_variables"]
-        if processes.rank():
-            folder.confirm(identity)
+        if processes.on_first(lambda: stack.enter_context(folder.claimed(identity))):
+            logger.info("The run in %s has already finished.", folder.path)
+            return
+        variables = folder.confirm(identity)["_template_variables"]
         conditioner = Conditioner(
             settings.method, corpus.dials, ChatEncoder(tokenizer, variables, base.eos_ids)
         )
@@ -133,6 +136,7 @@ def fit(settings: TrainingSettings, gauges: Sequence[Gauge], rows: Sequence[Row]
             training={
                 "settings": chosen,
                 "data": _data_name(settings.data),
+                "data_digest": identity["data"],
                 "rows": len(corpus.rows),
                 "dropped": corpus.dropped,
                 "steps": steps,
@@ -181,13 +185,6 @@ def _default_epochs(rows: int, dials: int, starter: bool) -> float:
     if starter:
         return EXAMPLES_A_DIAL * (dials + 2) / rows
     return min(max(ENOUGH_EXAMPLES / rows, 1), MOST_DEFAULT_EPOCHS)
-
-
-def _digest(corpus: Corpus) -> str:
-    digest = hashlib.sha256()
-    for row in corpus.rows:
-        digest.update(json.dumps([row.messages, row.answer]).encode())
-    return digest.hexdigest()
 
 
 def _data_name(data: Any) -> str:

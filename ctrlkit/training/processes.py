@@ -11,6 +11,10 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from ctrlkit.errors import CtrlkitError
+from ctrlkit.libraries import Library
+
+torch, distributed = Library("torch"), Library("torch.distributed")
+transformers_logging = Library("transformers.utils.logging")
 
 T = TypeVar("T")
 
@@ -32,7 +36,7 @@ def rank() -> int:
 
 
 @contextmanager
-def joined(device: str | None) -> Iterator[None]:
+def joined(device: Any) -> Iterator[None]:
     """Connects the processes, and keeps all but the first quiet."""
     if not launched():
         yield
@@ -57,8 +61,6 @@ def on_first(work: Callable[[], T]) -> T:
     """Once every process is here, the first does `work`. All get its result, or its error."""
     if not launched():
         return work()
-    from torch import distributed
-
     distributed.barrier()
     outcome: list[Any] = [None, None]
     if not rank():
@@ -74,26 +76,18 @@ def on_first(work: Callable[[], T]) -> T:
 
 def leave() -> None:
     """Every process calls this, after which each can go on alone."""
-    if launched():
-        from torch import distributed
-
-        if distributed.is_initialized():
-            distributed.destroy_process_group()
+    if launched() and distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
-def _connect(name: str | None) -> None:
+def _connect(device: Any) -> None:
     for plugin in ("DEEPSPEED", "FSDP", "MEGATRON_LM"):
         if os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() == "true":
             raise CtrlkitError(
                 f"accelerate is set to use {plugin}, but ctrlkit sets up its own sharding. Launch with "
                 "`accelerate launch --multi_gpu` or torchrun, and give ctrlkit --zero-stage 3."
             )
-    import torch
-    from transformers.utils import logging as transformers_logging
-
-    from ctrlkit.model.loading import choose_device
-
-    device, place = choose_device(name), int(os.environ["LOCAL_RANK"])
+    place = int(os.environ["LOCAL_RANK"])
     if device.type not in ("cpu", "cuda") or device.index is not None:
         raise CtrlkitError(
             f"Several processes can't train on '{device}'. Use --device cuda or --device cpu, and pick GPUs "
@@ -107,6 +101,6 @@ def _connect(name: str | None) -> None:
         torch.cuda.set_device(place)
     if rank():
         transformers_logging.disable_progress_bar()
-    if not torch.distributed.is_initialized():
+    if not distributed.is_initialized():
         gpu = torch.device("cuda", place) if device.type == "cuda" else None
-        torch.distributed.init_process_group("nccl" if gpu else "gloo", timeout=_PATIENCE, device_id=gpu)
+        distributed.init_process_group("nccl" if gpu else "gloo", timeout=_PATIENCE, device_id=gpu)

@@ -24,13 +24,13 @@ from ctrlkit.data.building.bins import DEFAULT_BINS, Bins, Values, check_bin_cou
 from ctrlkit.data.building.evaluation_sets import HeldOut, read_evaluation_set, without_length_sentence
 from ctrlkit.data.building.filters import CODING_FILTERS, languages
 from ctrlkit.data.building.folder import (
+    BUILD,
     FORMAT,
     MANIFEST,
     RANGE,
     SPLITS,
     TRAIN,
     VALIDATION,
-    Folder,
     as_record,
     write_records,
 )
@@ -43,6 +43,7 @@ from ctrlkit.data.reading import Source
 from ctrlkit.data.records import MAX_BYTES, MAX_ROWS
 from ctrlkit.data.rows import Columns, Row
 from ctrlkit.errors import CtrlkitError
+from ctrlkit.store.output import Output
 
 logger = logging.getLogger(__name__)
 
@@ -77,14 +78,20 @@ def build(
     lower, upper = map(plain_number, (bounds or {}).get(gauge.name, gauge.bounds))
     sets = [(os.fspath(each), read_evaluation_set(each, columns)) for each in evaluation]
     copies, evaluation_entries = _evaluation_copies(sets, gauge, (lower, upper), team)
-    folder = Folder(Path(output).expanduser(), [*SPLITS, *copies], [*sources, *evaluation], overwrite)
+    names = [*SPLITS, *copies, MANIFEST]
+    folder = Output(output, BUILD, names=names, inputs=[*sources, *evaluation], overwrite=overwrite)
+    folder.check()
     held_out = HeldOut(row for _, found in sets for row in found)
     opened = [RowSource(source, columns, split) for source in sources]
     if any(source.schema == MS_MARCO for source in opened):
         logger.warning(MS_MARCO_TERMS)
 
     try:
-        with folder.writing() as aside, closing(Pool(aside / "pool.sqlite", seed)) as pool:
+        with (
+            folder.claimed(),
+            folder.publishing() as aside,
+            closing(Pool(folder.scratch / "pool", seed)) as pool,
+        ):
             entries, ends = [], []
             for source in opened:
                 before = len(pool) + pool.dropped.total()

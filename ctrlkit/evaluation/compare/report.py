@@ -1,8 +1,10 @@
 """`compare`: evaluations in the layout of the paper's tables and figures."""
 
 import io
+import logging
 import random
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,10 @@ from ctrlkit.evaluation.intervals import prompt_key
 from ctrlkit.evaluation.judge.tally import JUDGEMENT, Judgement
 from ctrlkit.evaluation.report import CONTROL_COLUMNS, SUMMARY
 from ctrlkit.evaluation.runs import Folder, Named, Run, System, find, read_runs, titles
+from ctrlkit.store.lines import read_lines
+from ctrlkit.store.output import Kind, Output
+
+logger = logging.getLogger(__name__)
 
 MAX_SAMPLES = 100
 _TITLE = "Comparison"
@@ -37,13 +43,22 @@ class Comparison:
     def __str__(self) -> str:
         return to_markdown(self.tables).rstrip()
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Folder, overwrite: bool = False) -> None:
         parts = [*self.tables, *self.details]
-        folder.mkdir(parents=True, exist_ok=True)
-        for image in (part for part in parts if isinstance(part, Image)):
-            (folder / image.filename).write_bytes(image.png)
-        (folder / "report.md").write_text(to_markdown(parts), encoding="utf-8")
-        (folder / "report.html").write_text(to_html(parts, _TITLE), encoding="utf-8")
+        files = {part.filename: part.png for part in parts if isinstance(part, Image)}
+        files |= {"report.md": to_markdown(parts).encode(), "report.html": to_html(parts, _TITLE).encode()}
+        output = Output(
+            folder, Kind("a report", _report_files, "report.md"), names=files, overwrite=overwrite
+        )
+        with output.claimed(), output.publishing() as ready:
+            for name, content in files.items():
+                (ready / name).write_bytes(content)
+
+
+def _report_files(folder: Path) -> list[str]:
+    text = (folder / "report.md").read_text(encoding="utf-8")
+    images = re.findall(r"^!\[.*\]\((report-(?:wins|boxes-\d+)\.png)\)$", text, re.MULTILINE)
+    return ["report.md", "report.html", *images] if text.startswith(f"# {_TITLE}\n\nBase model: ") else []
 
 
 def compare(
@@ -58,11 +73,9 @@ def compare(
     """Reads every evaluation and judgement at or under `sources`. docs/comparing.md describes the rest."""
     if not 0 <= samples <= MAX_SAMPLES:
         raise CtrlkitError(f"Can't show {samples} samples of each set. Choose from 0 to {MAX_SAMPLES}.")
-    if output is not None and not overwrite and any(Path(output).glob("report[.-]*")):
-        raise CtrlkitError(f"{output} already holds a report. Pass --overwrite, or another --output.")
     sources = [sources] if isinstance(sources, str | Path) else sources
     runs = _in_order(read_runs([s for s in sources if find([s], SUMMARY) or not find([s], JUDGEMENT)]))
-    judgements = [Judgement.read(folder) for folder in find(sources, JUDGEMENT)]
+    judgements = list(_current_judgements(find(sources, JUDGEMENT), runs))
     references = _references(runs, against)
     shown = [run for run in runs if not run.baseline or run.system in references.values()]
     shown = shown if any(not run.baseline for run in runs) else runs
@@ -82,8 +95,21 @@ def compare(
             details.append(_image("report-wins.png", "Wins, ties and losses", plots.win_bars(bars)))
     comparison = Comparison(top, [*details, *_box_plots(sets), *_samples(sets, samples, seed)])
     if output is not None:
-        comparison.write(Path(output))
+        comparison.write(output, overwrite)
     return comparison
+
+
+def _current_judgements(folders: Iterable[Path], runs: Sequence[Run]) -> Iterator[Judgement]:
+    """Those whose answers are still the ones in these evaluations."""
+    texts = {str(run.folder): {None, *(sample["text"] for sample in run.report.samples)} for run in runs}
+    for folder in folders:
+        judgement, pairs = Judgement.read(folder), list(read_lines(folder / "pairs.jsonl"))
+        judged = [(pair["run"], pair["text"]) for pair in pairs]
+        judged += [(judgement.summary["setup"]["against"], pair["other_text"]) for pair in pairs]
+        if all(text in texts[run] for run, text in judged if run in texts):
+            yield judgement
+        else:
+            logger.warning("%s is left out, as its answers have since been replaced. Judge again.", folder)
 
 
 def _in_order(runs: Sequence[Run]) -> list[Run]:

@@ -9,8 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
 
+from ctrlkit.controlled import ControlledModel
 from ctrlkit.core.request import Request, Result
 from ctrlkit.errors import CtrlkitError, first_line
+from ctrlkit.libraries import Library
+
+openai = Library("openai")
 
 MAX_CONCURRENCY = 64
 _LOCAL_TOKENS = 256
@@ -36,8 +40,6 @@ class LocalJudge:
     model_options: Mapping[str, Any]
 
     def ask(self, prompts: Mapping[str, str], keep: Keep) -> None:
-        from ctrlkit.controlled import ControlledModel
-
         model = ControlledModel.from_base(self.model, **self.model_options)
         template = replace(self.request, max_tokens=self.request.max_tokens or _LOCAL_TOKENS)
         outcomes = model.generate_each(replace(template, prompt=each) for each in prompts.values())
@@ -63,11 +65,7 @@ class EndpointJudge:
             raise CtrlkitError(
                 f"Can't send {concurrency} requests at once. Choose from 1 to {MAX_CONCURRENCY}."
             )
-        try:
-            import openai
-        except ImportError:
-            raise CtrlkitError("An endpoint needs the openai client: pip install openai.") from None
-        self._openai, self._key = openai, _read_key(api_key_env)
+        self._key = _read_key(api_key_env)
         self._endpoint, self._concurrency, self._retries = endpoint, concurrency, retries
         self._options: dict[str, Any] = {
             "model": model,
@@ -83,12 +81,12 @@ class EndpointJudge:
 
     def ask(self, prompts: Mapping[str, str], keep: Keep) -> None:
         stopped, lock = threading.Event(), threading.Lock()
-        client = self._openai.OpenAI(
+        client = openai.OpenAI(
             base_url=self._endpoint,
             api_key="unused",
             timeout=_TIMEOUT,
             max_retries=self._retries,
-            http_client=self._openai.DefaultHttpxClient(follow_redirects=False),
+            http_client=openai.DefaultHttpxClient(follow_redirects=False),
         )
 
         def ask_one(key: str) -> None:
@@ -112,13 +110,13 @@ class EndpointJudge:
             choice = client.chat.completions.create(messages=messages, **self._options).choices[0]
             text = self._scrub(choice.message.content or "")
             return Opinion(text, "length" if choice.finish_reason == "length" else "stop")
-        except self._openai.APIStatusError as error:
+        except openai.APIStatusError as error:
             cause = self._scrub(first_line(error))[:300]
             if error.status_code in _REFUSALS:
                 return Opinion(cause, "refused")
             if error.status_code in (401, 403):
                 cause = f"status {error.status_code}: name a variable that holds its key with --api-key-env"
-        except self._openai.OpenAIError as error:
+        except openai.OpenAIError as error:
             cause = self._scrub(first_line(error))[:300]
         except (AttributeError, LookupError, TypeError, ValueError):
             cause = "its reply is not a chat completion"

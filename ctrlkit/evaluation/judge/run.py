@@ -12,12 +12,15 @@ from typing import Any
 
 from ctrlkit.core.request import Request
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.evaluation.judge.cache import replies_to
-from ctrlkit.evaluation.judge.judges import EndpointJudge, LocalJudge
+from ctrlkit.evaluation.judge.cache import replies_to, saved_replies
+from ctrlkit.evaluation.judge.judges import EndpointJudge, LocalJudge, Opinion
 from ctrlkit.evaluation.judge.prompt import judge_prompt, read_verdict
 from ctrlkit.evaluation.judge.tally import JUDGEMENT, Judgement, tally
+from ctrlkit.evaluation.outputs import JUDGED, JUDGEMENT_FILES, REPLIES
 from ctrlkit.evaluation.report import SUMMARY
 from ctrlkit.evaluation.runs import Folder, Named, Run, find, question, read_runs, titles
+from ctrlkit.store.lines import Journal, write_lines
+from ctrlkit.store.output import Output
 
 logger = logging.getLogger(__name__)
 
@@ -60,40 +63,50 @@ def judge(
         "against": str(other.folder),
         "seed": seed,
     }
-    folder = Path(output) if output is not None else ours[0].folder / "judgement"
-    if (folder / JUDGEMENT).exists() and not overwrite and Judgement.read(folder).summary["setup"] != setup:
-        raise CtrlkitError(
-            f"{folder} holds a judgement of other runs, or by another judge or seed. "
-            "Pass --overwrite, or another --output."
-        )
-
+    folder = Path(output).expanduser() if output is not None else ours[0].folder / "judgement"
     paired = [_pairs(run, other, seed, limit) for run in ours]
     waiting = [pair for pairs in paired for pair in pairs if pair["outcome"] is None]
     if len(waiting) > MAX_PAIRS:
         raise CtrlkitError(f"That is {len(waiting):,} pairs, over the limit of {MAX_PAIRS:,}. Use --limit.")
     prompts = [_prompt(pair) for pair in waiting]
     keys = [hashlib.sha256(json.dumps([asked, prompt]).encode()).hexdigest() for prompt in prompts]
-    folder.mkdir(parents=True, exist_ok=True)
-    replies = replies_to(dict(zip(keys, prompts, strict=True)), asker, folder / "replies.jsonl")
-    for pair, key in zip(waiting, keys, strict=True):
-        reply = replies[key]
+    place = Output(folder, JUDGED, names=JUDGEMENT_FILES, overwrite=True)
+    with place.claimed():
+        if (
+            (folder / JUDGEMENT).exists()
+            and not overwrite
+            and Judgement.read(folder).summary["setup"] != setup
+        ):
+            raise CtrlkitError(
+                f"{folder} holds a judgement of other runs, or by another judge or seed. "
+                "Pass --overwrite, or another --output."
+            )
+        journal = Journal(place.work / REPLIES)
+        journal.records += saved_replies(folder / REPLIES)
+        replies = replies_to(dict(zip(keys, prompts, strict=True)), asker, journal)
+        _decide(waiting, [replies[key] for key in keys])
+        *names, opponent = map(", ".join, titles([*ours, other]))
+        tallies = [
+            {"name": name, "test_set": run.test_set, **tally(pairs)}
+            for name, run, pairs in zip(names, ours, paired, strict=True)
+        ]
+        summary = {"setup": setup, "limit": limit, "against": opponent, "runs": tallies}
+        judgement = Judgement(summary, [pair for pairs in paired for pair in pairs])
+        with place.publishing() as ready:
+            judgement.write(ready)
+            write_lines(ready / REPLIES, journal.records)
+    logger.info("Wrote %s.", folder)
+    return judgement
+
+
+def _decide(pairs: Sequence[dict[str, Any]], replies: Sequence[Opinion]) -> None:
+    for pair, reply in zip(pairs, replies, strict=True):
         verdict = read_verdict(reply.text) if reply.finish_reason == "stop" else None
         outcomes = {"a": "win", "b": "loss"} if pair["shown_first"] else {"a": "loss", "b": "win"}
         outcome = outcomes.get(verdict, "tie") if verdict else "unreadable"
         pair.update(reply=reply.text, finish_reason=reply.finish_reason, verdict=verdict, outcome=outcome)
-    if unreadable := sum(pair["outcome"] == "unreadable" for pair in waiting):
-        logger.warning("%d of %d replies hold no verdict. pairs.jsonl has them.", unreadable, len(waiting))
-
-    *names, opponent = map(", ".join, titles([*ours, other]))
-    tallies = [
-        {"name": name, "test_set": run.test_set, **tally(pairs)}
-        for name, run, pairs in zip(names, ours, paired, strict=True)
-    ]
-    summary = {"setup": setup, "limit": limit, "against": opponent, "runs": tallies}
-    judgement = Judgement(summary, [pair for pairs in paired for pair in pairs])
-    judgement.write(folder)
-    logger.info("Wrote %s.", folder)
-    return judgement
+    if unreadable := sum(pair["outcome"] == "unreadable" for pair in pairs):
+        logger.warning("%d of %d replies hold no verdict. pairs.jsonl has them.", unreadable, len(pairs))
 
 
 def _read(runs: Sequence[Named] | Folder, against: Folder) -> tuple[list[Run], Run]:

@@ -1,6 +1,5 @@
 """Verdicts become rates: a table for the terminal, and files for later."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,9 @@ from typing import Any
 from ctrlkit.core.terminal import format_table
 from ctrlkit.errors import CtrlkitError, first_line
 from ctrlkit.evaluation.intervals import prompt_key, rate_interval
+from ctrlkit.evaluation.plots import win_bars
 from ctrlkit.evaluation.report import read_figures, write_figures
+from ctrlkit.store.lines import write_lines
 
 JUDGEMENT = "judgement.json"
 OUTCOMES = ("win", "tie", "loss")
@@ -69,11 +70,7 @@ class Judgement:
         return f"Against {self.summary['against']}, judged by {judge}, with 95% intervals\n\n{table}"
 
     def write(self, folder: Path) -> None:
-        from ctrlkit.evaluation.plots import win_bars
-
-        with (folder / "pairs.jsonl").open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(pair) + "\n" for pair in self.pairs)
+        write_lines(folder / "pairs.jsonl", self.pairs)
         write_figures(folder / JUDGEMENT, self.summary)
-        (folder / "win_rates.png").unlink(missing_ok=True)
         if bars := self.bars():
             win_bars(bars).savefig(folder / "win_rates.png", dpi=130)

@@ -9,31 +9,40 @@ import os
 import shlex
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from ctrlkit.attributes.gauge import check_new_bounds
 from ctrlkit.attributes.protocol import Attribute
 from ctrlkit.attributes.registry import get_gauges
+from ctrlkit.controlled import ControlledModel
 from ctrlkit.core.request import Request
 from ctrlkit.data.rows import Columns
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.evaluation.report import SUMMARY, Report, read_figures, write_figures
+from ctrlkit.evaluation.run import evaluate
+from ctrlkit.model.loading import load_config
+from ctrlkit.store.lines import write_lines
+from ctrlkit.store.output import Kind, Output
+from ctrlkit.store.runs import RUN
+from ctrlkit.training.plan import plan_training
 from ctrlkit.training.run import run_training
 from ctrlkit.training.settings import TrainingSettings
+from ctrlkit.training.subset import as_records, draw_subset
 from ctrlkit.training.sweep.results import METRICS, Sweep, Trial
-from ctrlkit.training.sweep.subset import as_jsonl, draw_subset
 
 logger = logging.getLogger(__name__)
 
 MAX_TRIALS = 200
-_IDENTITY, _TRAINING, _SELECTION, _LOCK = "sweep.json", "train.jsonl", "selection.jsonl", ".lock"
+_FILES = ("sweep.json", "train.jsonl", "selection.jsonl", "results.json", "best.yaml")
+_IDENTITY, _TRAINING, _SELECTION, _RESULTS, _BEST = _FILES
+_SWEEP = Kind(
+    "a sweep", lambda path: _FILES if read_figures(path / _IDENTITY)["rows"] else (), _IDENTITY, False
+)
 _FROM_SUBSET: dict[str, Any] = dict.fromkeys(("split", "prompt_column", "answer_column", "context_column"))
 # These may differ between a sweep and its resumption. The data is compared by content.
 _INCIDENTAL = {
@@ -88,59 +97,46 @@ def sweep(
 
     training, selection = draw_subset(settings, gauges, rows, selection_rows)
     logger.info("Training on %d rows, and selecting on %d others.", len(training), len(selection))
-    files = {_TRAINING: as_jsonl(training), _SELECTION: as_jsonl(selection)}
+    files = {_TRAINING: as_records(training), _SELECTION: as_records(selection)}
+    texts = {name: "".join(json.dumps(each) + "\n" for each in records) for name, records in files.items()}
     identity = {key: value for key, value in _changed(settings).items() if key not in _INCIDENTAL}
     identity |= {
         "attributes": {gauge.name: gauge.settings for gauge in gauges},
-        "rows": hashlib.sha256(json.dumps(files).encode()).hexdigest(),
+        "rows": hashlib.sha256(json.dumps(texts).encode()).hexdigest(),
         "decoding": decoding,
     }
     if reference := _reference(settings):
-        from ctrlkit.model.loading import load_config
-
         load_config(reference)
-    folder = Path(output).expanduser()
-    with _claimed(folder, identity, files):
+    # A sweep never replaces a trial, and its other files follow from those.
+    place = Output(output, _SWEEP, inputs=[settings.model, settings.data, recipe], overwrite=True)
+    folder = place.path
+    with place.claimed():
+        if any(folder.glob("epochs-*/*/")):
+            place.check_same(dict.fromkeys(identity) | read_figures(folder / _IDENTITY), identity)
+        with place.writing(folder / _IDENTITY) as aside:
+            write_figures(aside, identity)
+        for name, records in files.items():
+            with place.writing(folder / name) as aside:
+                write_lines(aside, records)
         trials = []
         for number, point in enumerate(grid, 1):
             logger.info("Trial %d of %d: %s.", number, len(grid), _trial_name(point))
-            trials.append(_trial(point, folder, decoding, launcher, discard_models))
+            trials.append(_trial(point, place, decoding, launcher, discard_models))
         if not any(trial.summary for trial in trials):
             raise CtrlkitError(f"No trial finished. {trials[0].error}")
         found = Sweep(folder, metric, trials)
         best: dict[str, Any] = {"epochs": found.best.epochs, "learning_rate": found.best.learning_rate}
-        write_figures(
-            folder / "results.json", {"metric": metric, "best": best, "trials": [*map(asdict, trials)]}
-        )
-        if by_name and isinstance(settings.data, str):
-            _write_recipe(replace(settings, **best), folder / "best.yaml")
-    return found
-
-
-@contextmanager
-def _claimed(folder: Path, identity: Mapping[str, Any], files: Mapping[str, str]) -> Iterator[None]:
-    """Holds the folder for this sweep, whose trials mustn't mix with those of other settings."""
-    if not (folder / _IDENTITY).exists() and any(each.name != _LOCK for each in folder.glob("*")):
-        raise CtrlkitError(f"{folder} holds files that aren't a sweep. Choose another --output.")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / _LOCK).acquire(blocking=False)
-    except Timeout:
-        raise CtrlkitError(
-            f"Another sweep is running in {folder}. Wait, or choose another --output."
-        ) from None
-    with lock:
-        if any(each.is_dir() for each in folder.glob("epochs-*/*")):
-            saved, now = read_figures(folder / _IDENTITY), json.loads(json.dumps(identity))
-            if changed := sorted(key for key in saved | now if saved.get(key) != now.get(key)):
-                raise CtrlkitError(
-                    f"The sweep in {folder} was started with different {', '.join(changed)}. "
-                    "Repeat the original command to go on with it, or choose another --output."
+        with place.publishing() as ready:
+            for name in (_IDENTITY, *files):
+                shutil.copy(folder / name, ready)
+            write_figures(
+                ready / _RESULTS, {"metric": metric, "best": best, "trials": [*map(asdict, trials)]}
+            )
+            if by_name and isinstance(settings.data, str):
+                (ready / _BEST).write_text(
+                    _recipe(replace(settings, **best), folder / _BEST), encoding="utf-8"
                 )
-        write_figures(folder / _IDENTITY, identity)
-        for name, text in files.items():
-            (folder / name).write_text(text, encoding="utf-8")
-        yield
+    return found
 
 
 def _trial_name(point: TrainingSettings) -> str:
@@ -148,9 +144,10 @@ def _trial_name(point: TrainingSettings) -> str:
 
 
 def _trial(
-    point: TrainingSettings, folder: Path, decoding: str, launcher: str | None, discard: bool
+    point: TrainingSettings, output: Output, decoding: str, launcher: str | None, discard: bool
 ) -> Trial:
     assert point.epochs and point.learning_rate
+    folder = output.path
     place = folder / _trial_name(point)
     model, scores = place / "model", place / "evaluation"
     if not (scores / SUMMARY).exists():
@@ -161,7 +158,7 @@ def _trial(
             "eval_prompts": 0,
         }
         try:
-            _train(replace(point, **subset | _FROM_SUBSET), launcher, place / "recipe.yaml")
+            _train(replace(point, **subset | _FROM_SUBSET), launcher, output, place / "recipe.yaml")
             gc.collect()
             _score(point, model, folder / _SELECTION, decoding, scores)
         except CtrlkitError as error:
@@ -171,24 +168,22 @@ def _trial(
         finally:
             gc.collect()
     if discard and model.exists():
-        shutil.rmtree(model)
+        Output(model, RUN, overwrite=True).remove()
     return Trial(point.epochs, point.learning_rate, Report.read(scores).summary)
 
 
-def _train(settings: TrainingSettings, launcher: str | None, recipe: Path) -> None:
+def _train(settings: TrainingSettings, launcher: str | None, output: Output, recipe: Path) -> None:
     if launcher is None:
-        run_training(settings)
+        run_training(plan_training(settings))
         return
-    _write_recipe(settings, recipe)
+    with output.writing(recipe) as aside:
+        aside.write_text(_recipe(settings, recipe), encoding="utf-8")
     # Its output joins the progress on stderr.
     if status := subprocess.call([*shlex.split(launcher), "train", "--recipe", str(recipe)], stdout=2):
         raise CtrlkitError(f"The launcher stopped with status {status}. Its messages are above.")
 
 
 def _score(settings: TrainingSettings, model: Path, selection: Path, decoding: str, output: Path) -> None:
-    from ctrlkit.controlled import ControlledModel
-    from ctrlkit.evaluation.run import evaluate
-
     objects = [each for each in settings.attributes if not isinstance(each, str)]
     evaluate(
         ControlledModel.from_pretrained(model, attributes=objects, load=False, device=settings.device),
@@ -199,6 +194,7 @@ def _score(settings: TrainingSettings, model: Path, selection: Path, decoding: s
         decoding=decoding,
         clamp=True,
         output=output,
+        resume=True,
     )
 
 
@@ -213,7 +209,6 @@ def _changed(settings: TrainingSettings) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value != getattr(usual, name)}
 
 
-def _write_recipe(settings: TrainingSettings, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+def _recipe(settings: TrainingSettings, path: Path) -> str:
     body = yaml.safe_dump(_changed(settings), sort_keys=False)
-    path.write_text(f"# ctrlkit train --recipe {shlex.quote(str(path))}\n{body}", encoding="utf-8")
+    return f"# ctrlkit train --recipe {shlex.quote(str(path))}\n{body}"
