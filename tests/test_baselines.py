@@ -12,8 +12,8 @@ QUICK = {"reference": None, "max_tokens": 6}
 @pytest.fixture
 def sent(monkeypatch):
     """Every request that reaches a model."""
-    requests, check = [], ControlledModel.check
-    monkeypatch.setattr(ControlledModel, "check", lambda self, r: requests.append(r) or check(self, r))
+    requests, prepare = [], ControlledModel.prepare
+    monkeypatch.setattr(ControlledModel, "prepare", lambda self, r: requests.append(r) or prepare(self, r))
     return requests
 
 

@@ -96,7 +96,7 @@ def _nudged(row: Row, index: int) -> Any:
 
 def _finished_texts(outcomes: Iterable[Result | CtrlkitError], rows: list[Row], samples: int) -> list[str]:
     """Each sample's text, or nothing where the model didn't finish, which would teach cut endings."""
-    texts, failed, cut = [], {}, 0
+    texts, failed, cut = [], dict[int, str](), 0
     for index, outcome in enumerate(outcomes):
         if isinstance(outcome, Result):
             cut += outcome.finish_reason != "stop"

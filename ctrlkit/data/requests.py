@@ -17,7 +17,8 @@ _RESULT_KEYS = {each.name for each in fields(Result)} | {"ending", "looping"}
 
 
 def row_request(row: Row, index: int, template: Request, dials: Sequence[str]) -> Request:
-    options = {"seed": None if template.seed is None else template.seed + index} | named_cells(row, OPTIONS)
+    options = named_cells(row, OPTIONS)
+    options.setdefault("seed", None if template.seed is None else template.seed + index)
     if options.get("clamp", False) not in (True, False):
         raise CtrlkitError(f"clamp is {options['clamp']!r}, but must be true or false.")
     controls = {**template.controls, **named_cells(row, dials), **(row.controls or {})}

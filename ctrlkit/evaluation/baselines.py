@@ -90,7 +90,8 @@ def evaluate_baselines(
         pickers["random"] = random.Random(f"baseline/{seed}").choice
         pickers["best"] = partial(min, key=partial(_distance, model.dials))
     base = model if model.manifest.method == UNTUNED else model.untuned()
-    plan = EvaluationPlan(base, data, seed=seed, **{"interference_prompts": 0} | options)
+    options.setdefault("interference_prompts", 0)
+    plan = EvaluationPlan(base, data, seed=seed, **options)
     derived = {name: partial(_picked, name, pick, base.dials) for name, pick in pickers.items()}
     return run_plan(plan, numbers, derived, output, overwrite, resume)
 
