@@ -326,6 +326,14 @@ def test_a_table_of_results_holds_no_formula(model, tmp_path, name, delimiter):
     assert row["controls.word_count"] == "3" and row["achieved.word_count"] == str(len(row["text"].split()))
 
 
+def test_a_private_file_stays_private(tmp_path):
+    (file := tmp_path / "results").touch(0o600)
+    output = Output(file)
+    with output.claimed(), output.publishing() as ready:
+        ready.write_text("new")
+    assert file.read_text() == "new" and file.stat().st_mode & 0o777 == 0o600
+
+
 def test_redirected_output_is_utf8(run, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "cp1252"))
     main(["generate", str(run), "猫?", "--json", "--max-tokens", "2"], standalone_mode=False)

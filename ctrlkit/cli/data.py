@@ -37,9 +37,9 @@ def data() -> None:
 @options.column_options
 @options.model_options
 @click.option("--overwrite", is_flag=True, help="Replace --output if it exists.")
-def bootstrap(bounds: tuple[str, ...], settings: tuple[str, ...], **given: Any) -> None:
+def bootstrap(**given: Any) -> None:
     """Sample answers to prompts, and keep contrasting ones. Run it again to resume."""
-    given |= {"bounds": options.bounds(bounds), "attribute_settings": options.attribute_settings(settings)}
+    given |= options.take_attribute_options(given)
     columns = options.take_columns(given)
     # Checked before torch is imported, so that a slip is reported at once.
     get_gauges(given["attributes"], given["attribute_settings"])
@@ -68,12 +68,8 @@ def _binning_arguments(given: dict[str, Any]) -> dict[str, Any]:
     attribute, *others = given.pop("attribute") or [None]
     if others:
         raise CtrlkitError("Rows are binned by one attribute. Give --attribute once.")
-    parsed = {
-        "attribute": attribute,
-        "bounds": options.bounds(given.pop("bounds")),
-        "attribute_settings": options.attribute_settings(given.pop("settings")),
-        "columns": options.take_columns(given),
-    }
+    parsed = {"attribute": attribute, "columns": options.take_columns(given)}
+    parsed |= options.take_attribute_options(given)
     return options.only_given(given | parsed)
 
 

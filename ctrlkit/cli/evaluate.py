@@ -51,48 +51,31 @@ from ctrlkit.store.output import UNFINISHED
 @click.option("--seed", type=int, help="[default: 0]")
 @options.model_options
 def evaluate(
-    folder: str,
-    sweep: tuple[str, ...],
-    ranges: tuple[str, ...],
-    targets: tuple[str, ...],
-    reference: str | None,
-    untuned: bool,
-    baseline: str | None,
-    attributes: tuple[str, ...],
-    bounds: tuple[str, ...],
-    settings: tuple[str, ...],
-    output: str | None,
-    **given: Any,
+    folder: str, untuned: bool, baseline: str | None, attributes: tuple[str, ...], **given: Any
 ) -> None:
     """Score a checkpoint or a baseline. Prints a table, and writes the summary, the samples and plots."""
+    described, reference = options.take_attribute_options(given), given.pop("reference")
     if not (baseline in (None, "all") or str(baseline).isdecimal()):
         raise CtrlkitError(f"Can't read --baseline {baseline}. Give all, or a prompt's number such as 3.")
     if attributes and not (baseline or untuned):
         raise CtrlkitError(
             "--attribute scores a model that has no training. Add --baseline all or --untuned."
         )
-    if (bounds or settings) and not attributes:
+    if any(described.values()) and not attributes:
         raise CtrlkitError(
             "A checkpoint has its own bounds and settings. Leave them out, or add --attribute."
         )
-    given |= {
-        "sweep": {
-            name: sweep_values(*ends) for name, ends in options.numbers(sweep, "NAME=LO:HI:STEP").items()
-        },
-        "ranges": options.bounds(ranges),
-        "controls": options.assignments(targets, "--set NAME=VALUE"),
-    }
+    sweeps = options.numbers(given["sweep"], "NAME=LO:HI:STEP")
+    given["sweep"] = {name: sweep_values(*ends) for name, ends in sweeps.items()}
+    given["ranges"] = options.bounds(given["ranges"])
+    given["controls"] = options.assignments(given.pop("targets"), "--set NAME=VALUE")
     columns, model_options = options.take_columns(given), options.take_model_options(given)
     path = Path("runs") if attributes else locate(folder)
     manifest = None if attributes else read_manifest(path)
     home = Path() if manifest and is_hub_id(folder) else path
-    if given["resume"] and not output:
+    if not (output := given["output"]) and given["resume"]:
         output = max((str(each.parent) for each in home.glob(f"evaluations/*/{UNFINISHED}")), default=None)
     output = output or str(home / "evaluations" / f"{datetime.now():%Y-%m-%d-%H%M%S}")
-    described: dict[str, Any] = {
-        "bounds": options.bounds(bounds),
-        "attribute_settings": options.attribute_settings(settings),
-    }
 
     from ctrlkit.controlled import ControlledModel
     from ctrlkit.evaluation.baselines import base_with_dials, evaluate_baselines

@@ -31,28 +31,19 @@ from ctrlkit.store.manifest import read_manifest
 @click.option("--seed", type=int, help="Makes sampling repeatable.")
 @options.model_options
 def generate(
-    folder: str,
-    prompt: str | None,
-    targets: tuple[str, ...],
-    system: str | None,
-    source: str | None,
-    output: str | None,
-    overwrite: bool,
-    resume: bool,
-    split: str | None,
-    as_json: bool,
-    **given: Any,
+    folder: str, prompt: str | None, system: str | None, source: str | None, as_json: bool, **given: Any
 ) -> None:
     """Answer PROMPT ('-' reads it from stdin) with the dials set."""
+    batching = {key: given.pop(key) for key in ("output", "overwrite", "resume", "split")}
     if (prompt is None) == (source is None):
         raise CtrlkitError("Give either a prompt or --input FILE.")
-    if source is None and output is not None:
+    if source is None and batching["output"] is not None:
         raise CtrlkitError("--output goes with --input. For one prompt, redirect stdout.")
-    if resume and output is None:
+    if batching["resume"] and batching["output"] is None:
         raise CtrlkitError("--resume goes on with a file of results. Give the --output that it had.")
     if source is not None and system is not None:
         raise CtrlkitError("--system goes with one prompt. In a file, give each row a `system` column.")
-    controls = options.assignments(targets, "--set NAME=VALUE")
+    controls = options.assignments(given.pop("targets"), "--set NAME=VALUE")
     columns, model_options = options.take_columns(given), options.take_model_options(given)
     template = Request("", controls, **options.only_given(given))
     # Checked before torch is imported, so that a slip is reported at once.
@@ -61,8 +52,7 @@ def generate(
     manifest.goals(controls, template.clamp)
 
     if source is not None:
-        files: dict[str, Any] = {"output": output, "overwrite": overwrite, "resume": resume}
-        batch = Batch(manifest, path, source, template, columns=columns, split=split, **files)
+        batch = Batch(manifest, path, source, template, columns=columns, **batching)
         if failed := batch.answer(ctrlkit.ControlledModel(manifest, path, **model_options)):
             raise CtrlkitError(f"{failed:,} of the rows failed. Each has an `error` in its result.")
         return

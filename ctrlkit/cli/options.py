@@ -64,6 +64,11 @@ def take_columns(given: dict[str, Any]) -> Columns:
     return Columns(*(given.pop(f"{kind}_column") for kind in ("prompt", "answer", "context")))
 
 
+def take_attribute_options(given: dict[str, Any]) -> dict[str, Any]:
+    settings = attribute_settings(given.pop("settings"))
+    return {"bounds": bounds(given.pop("bounds")), "attribute_settings": settings}
+
+
 def take_model_options(given: dict[str, Any]) -> dict[str, Any]:
     return only_given({key: given.pop(key) for key in ("device", "dtype", "batch_size")})
 

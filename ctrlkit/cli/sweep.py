@@ -39,9 +39,9 @@ def _numbers(context: click.Context, parameter: click.Parameter, text: str | Non
 @options.setting_option
 @options.column_options
 @options.hardware_options
-def sweep(bounds: tuple[str, ...], settings: tuple[str, ...], **given: Any) -> None:
+def sweep(**given: Any) -> None:
     """Search over epochs and learning rate on a subset of the data. Run it again to resume."""
-    given |= {"bounds": options.bounds(bounds), "attribute_settings": options.attribute_settings(settings)}
+    given |= options.take_attribute_options(given)
     found = ctrlkit.sweep(**options.only_given(given))
     click.echo(found)
     click.echo(f"\nNext:\n  ctrlkit train --recipe {shlex.quote(str(found.folder / 'best.yaml'))}", err=True)

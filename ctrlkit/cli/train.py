@@ -55,13 +55,10 @@ _GRACE_SECONDS = 15
 @click.option("--reference", metavar="ID", help="The model that judges its endings, or 'none'.")
 @click.option("--resume", is_flag=True, help="Go on with an interrupted run.")
 @click.option("--overwrite", is_flag=True, help="Replace an existing run, once the new one has finished.")
-def train(recipe: str | None, bounds: tuple[str, ...], settings: tuple[str, ...], **given: Any) -> None:
+def train(recipe: str | None, **given: Any) -> None:
     """Fine-tune a model with one dial for each attribute."""
     try:
-        given |= {
-            "bounds": options.bounds(bounds),
-            "attribute_settings": options.attribute_settings(settings),
-        }
+        given |= options.take_attribute_options(given)
         chosen = TrainingSettings.create(recipe, **options.only_given(given))
         plan = plan_training(chosen, recipe, hold_out=chosen.eval_prompts)
 

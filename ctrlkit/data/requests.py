@@ -27,8 +27,8 @@ def row_request(row: Row, index: int, template: Request, dials: Sequence[str]) -
 
 def named_cells(row: Row, names: Sequence[str]) -> dict[str, Any]:
     """The values of the columns with these names. An empty cell sets nothing."""
-    cells = {_key(column): _value(value) for column, value in row.extras.items()}
-    return {name: value for name in names if (value := cells.get(_key(name))) not in (None, "")}
+    cells = {_key(column): value for column, value in row.extras.items()}
+    return {name: value for name in names if (value := _value(cells.get(_key(name)))) not in (None, "")}
 
 
 def with_columns(record: Mapping[str, Any], row: Row, dials: Sequence[str]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
@@ -47,7 +48,7 @@ def opening(name: str) -> Iterator[None]:
         transformers_logging.disable_progress_bar()
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise CtrlkitError(
             f"Can't open the model '{name}' ({first_line(error)}). Give a Hub id that you can reach, or a "
             "folder with a causal language model in safetensors."

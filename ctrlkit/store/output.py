@@ -118,6 +118,8 @@ class Output:
         yield self._ready if self.kind.marker else self._ready / self._real.name
         _sync(self._ready)
         own = self._own()
+        for name in (name for name in own if (self._ready / name).exists()):
+            shutil.copymode(self._folder / name, self._ready / name)
         with self.writing(self._plan) as aside:
             stale = [name for name in own if not (self._ready / name).exists()]
             aside.write_text(json.dumps({"own": own, "stale": stale}))

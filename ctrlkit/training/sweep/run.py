@@ -40,9 +40,7 @@ logger = logging.getLogger(__name__)
 MAX_TRIALS = 200
 _FILES = ("sweep.json", "train.jsonl", "selection.jsonl", "results.json", "best.yaml")
 _IDENTITY, _TRAINING, _SELECTION, _RESULTS, _BEST = _FILES
-_SWEEP = Kind(
-    "a sweep", lambda path: _FILES if read_figures(path / _IDENTITY)["rows"] else (), _IDENTITY, False
-)
+_SWEEP = Kind("a sweep", lambda path: _FILES if (path / _IDENTITY).exists() else (), _IDENTITY, shares=False)
 _FROM_SUBSET: dict[str, Any] = dict.fromkeys(("split", "prompt_column", "answer_column", "context_column"))
 # These may differ between a sweep and its resumption. The data is compared by content.
 _INCIDENTAL = {
