@@ -14,9 +14,9 @@ from typing import Any
 
 from ctrlkit.data.cells import parse_float
 from ctrlkit.data.hub import parquet_records
-from ctrlkit.data.records import MAX_BYTES, Record, Scope, as_records, check_size, reading
+from ctrlkit.data.records import MAX_BYTES, Record, Scope, as_records, check_size
 from ctrlkit.data.sheets import text_records, workbook_records
-from ctrlkit.errors import CtrlkitError
+from ctrlkit.errors import CtrlkitError, explaining
 from ctrlkit.libraries import Library
 
 chardet = Library("chardet")
@@ -39,7 +39,7 @@ def file_records(path: Path, split: str | None, scope: Scope) -> Iterator[Record
     name, kind = str(path), kind_of(path)
     if kind not in KINDS:
         raise CtrlkitError(f"{name} is not a kind of file that ctrlkit reads. Use {', '.join(KINDS)}.")
-    with reading(name, f"Check that it is a whole {kind} file, and your access."):
+    with explaining(f"Can't read {name}", f"Check that it is a whole {kind} file, and your access."):
         if kind == ".parquet":
             yield from parquet_records(path, scope)
         elif kind == ".xlsx":

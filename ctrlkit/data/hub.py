@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ctrlkit.data.records import Record, Scope, as_records, choose_split, reading
-from ctrlkit.errors import CtrlkitError
+from ctrlkit.data.records import Record, Scope, as_records, choose_split
+from ctrlkit.errors import CtrlkitError, explaining
 from ctrlkit.libraries import Library
 
 datasets, parquet = Library("datasets"), Library("pyarrow.parquet")
@@ -65,7 +65,7 @@ def load_split(
         if folder.is_dir()
         else "It is not a file, so it was taken for a Hub id. Check the id, your connection and your access."
     )
-    with reading(location, remedy), ExitStack() as after:
+    with explaining(f"Can't read {location}", remedy, by_cause=True), ExitStack() as after:
         if not datasets.are_progress_bars_disabled():
             after.callback(datasets.enable_progress_bars)
             datasets.disable_progress_bars()

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ctrlkit.errors import CtrlkitError, first_line
+from ctrlkit.errors import CtrlkitError
 
 MAX_ROWS = 2_000_000
 MAX_BYTES = 2**30
@@ -60,17 +59,6 @@ def check_size(name: str, *, rows: int = 0, size: int = 0) -> None:
     if rows > MAX_ROWS or size > MAX_BYTES:
         limit = f"{MAX_ROWS:,} rows" if rows > MAX_ROWS else f"{MAX_BYTES / 2**30:g} GiB"
         raise CtrlkitError(f"{name} is over the limit of {limit}. Use a sample of it.")
-
-
-@contextmanager
-def reading(name: str, remedy: str) -> Iterator[None]:
-    """Turns the libraries' many kinds of error into ours."""
-    try:
-        yield
-    except CtrlkitError:
-        raise
-    except Exception as error:
-        raise CtrlkitError(f"Can't read {name} ({first_line(error.__cause__ or error)}). {remedy}") from error
 
 
 def as_records(name: str, items: Iterable[tuple[int, Any]], unit: str = "row") -> Iterator[Record]:

@@ -4,12 +4,10 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ctrlkit.errors import CtrlkitError, first_line
+from ctrlkit.errors import CtrlkitError, explaining
 from ctrlkit.store.card import FOLDER_PLACEHOLDER
 from ctrlkit.store.manifest import MANIFEST, check_files, read_record
 from ctrlkit.store.output import UNFINISHED
@@ -50,7 +48,7 @@ def download(source: str, revision: str | None = None, token: str | None = None)
 
     repo_id, _, pinned = source.removeprefix(_SCHEME).partition("@")
     remedy = "Check the spelling and your connection, and run `hf auth login` if it is private."
-    with _explaining(f"{source} is not a folder here, and can't be fetched from the Hub", remedy):
+    with explaining(f"{source} is not a folder here, and can't be fetched from the Hub", remedy):
         fetched = snapshot_download(
             repo_id, revision=revision or pinned or None, token=token, allow_patterns=[MANIFEST]
         )
@@ -77,7 +75,7 @@ def push(
     _handle_local_base(record, private)
     api = HfApi(token=token)
     remedy = "Check the id and your connection, and run `hf auth login` with a token that may write."
-    with _explaining(f"Can't push to {repo_id}", remedy):
+    with explaining(f"Can't push to {repo_id}", remedy):
         address = api.create_repo(repo_id.removeprefix(_SCHEME), private=private, exist_ok=True)
         repo_id, found = address.repo_id, api.model_info(address.repo_id)
         if private and not found.private:
@@ -119,14 +117,3 @@ def _handle_local_base(record: dict[str, Any], private: bool) -> None:
             f"This adapter's base model is the folder {base}, so nobody else could load it. Train from a "
             "Hub id or with --full, or push it privately."
         )
-
-
-@contextmanager
-def _explaining(failure: str, remedy: str) -> Iterator[None]:
-    """The client's errors share no base class: some are its HTTP library's own."""
-    try:
-        yield
-    except CtrlkitError:
-        raise
-    except Exception as error:
-        raise CtrlkitError(f"{failure} ({first_line(error)}). {remedy}") from error
