@@ -6,7 +6,7 @@ import click
 
 from ctrlkit.cli import options
 from ctrlkit.export.grid import DEFAULT_GRID
-from ctrlkit.export.plan import FORMATS, plan_export
+from ctrlkit.export.plan import FORMATS, ExportPlan
 from ctrlkit.store import hub
 from ctrlkit.store.hub import locate
 
@@ -22,7 +22,7 @@ from ctrlkit.store.hub import locate
 @click.option("--overwrite", is_flag=True, help="Replace an earlier export.")
 def export(folder: str, output: str, **given: Any) -> None:
     """Write a plain model for stock engines. Not for the feedback method."""
-    plan = plan_export(folder, output, **options.only_given(given))
+    plan = ExportPlan(folder, output, **options.only_given(given))
 
     from ctrlkit.export.run import run_export
 

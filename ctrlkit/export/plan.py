@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from ctrlkit.attributes.protocol import Attribute
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.export.grid import DEFAULT_GRID, MAX_GRID
 from ctrlkit.store.hub import locate
-from ctrlkit.store.manifest import Manifest, read_manifest
+from ctrlkit.store.manifest import read_manifest
 from ctrlkit.store.output import Kind, Output
 from ctrlkit.store.runs import model_inputs
 
@@ -41,42 +40,34 @@ FORMATS = {
 }
 
 
-@dataclass(frozen=True)
 class ExportPlan:
-    manifest: Manifest
-    folder: Path
-    output: Output
-    to: str
-    grid: int
-    dtype: str
-
-
-def plan_export(
-    checkpoint: str | os.PathLike[str],
-    output: str | os.PathLike[str],
-    *,
-    to: str,
-    grid: int = DEFAULT_GRID,
-    dtype: str = "float32",
-    overwrite: bool = False,
-    attributes: Sequence[Attribute] = (),
-) -> ExportPlan:
-    """Each dial gets at most `grid` tokens."""
-    if to not in FORMATS:
-        raise CtrlkitError(f"There is no format '{to}'. Use {' or '.join(FORMATS)}.")
-    if not isinstance(grid, int) or not 2 <= grid <= MAX_GRID:
-        raise CtrlkitError(f"The grid is {grid!r}, but must be a whole number from 2 to {MAX_GRID:,}.")
-    if to == "gguf" and not find_spec("gguf"):
-        raise CtrlkitError("Writing GGUF needs the gguf package. Run: pip install gguf")
-    folder = locate(checkpoint)
-    manifest = read_manifest(folder, attributes)
-    if manifest.method == "feedback":
-        raise CtrlkitError(
-            "This checkpoint uses `feedback`, which measures the answer after every token. Stock engines "
-            "can't, so an export would lose its control. Run it with `ctrlkit serve`, or repeat its "
-            "`ctrlkit train` with --method cie (as recipes/exportable.yaml does), prompt or ruler, and "
-            "export that."
-        )
-    place = Output(output, FORMATS[to], inputs=model_inputs(manifest, folder), overwrite=overwrite)
-    place.check()
-    return ExportPlan(manifest, folder, place, to, grid, dtype)
+    def __init__(
+        self,
+        checkpoint: str | os.PathLike[str],
+        output: str | os.PathLike[str],
+        *,
+        to: str,
+        grid: int = DEFAULT_GRID,
+        dtype: str = "float32",
+        overwrite: bool = False,
+        attributes: Sequence[Attribute] = (),
+    ) -> None:
+        """Each dial gets at most `grid` tokens."""
+        if to not in FORMATS:
+            raise CtrlkitError(f"There is no format '{to}'. Use {' or '.join(FORMATS)}.")
+        if not isinstance(grid, int) or not 2 <= grid <= MAX_GRID:
+            raise CtrlkitError(f"The grid is {grid!r}, but must be a whole number from 2 to {MAX_GRID:,}.")
+        if to == "gguf" and not find_spec("gguf"):
+            raise CtrlkitError("Writing GGUF needs the gguf package. Run: pip install gguf")
+        self.to, self.grid, self.dtype, self.folder = to, grid, dtype, locate(checkpoint)
+        self.manifest = read_manifest(self.folder, attributes)
+        if self.manifest.method == "feedback":
+            raise CtrlkitError(
+                "This checkpoint uses `feedback`, which measures the answer after every token. Stock engines "
+                "can't, so an export would lose its control. Run it with `ctrlkit serve`, or repeat its "
+                "`ctrlkit train` with --method cie (as recipes/exportable.yaml does), prompt or ruler, and "
+                "export that."
+            )
+        inputs = model_inputs(self.manifest, self.folder)
+        self.output = Output(output, FORMATS[to], inputs=inputs, overwrite=overwrite)
+        self.output.check()

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ctrlkit.export.hf import write_folder
-from ctrlkit.export.plan import ExportPlan, plan_export
+from ctrlkit.export.plan import ExportPlan
 from ctrlkit.export.stock import StockModel
 from ctrlkit.libraries import Library
 
@@ -16,13 +16,13 @@ gguf_model = Library("ctrlkit.export.gguf_model")
 def export_model(checkpoint: str | os.PathLike[str], output: str | os.PathLike[str], **options: Any) -> Path:
     """Writes a transformers folder (`to="hf"`) or a llama.cpp file (`to="gguf"`), and returns its path.
 
-    Its chat template takes a variable, `controls`. `options` are those of `plan_export`.
+    Its chat template takes a variable, `controls`. `options` are those of `ExportPlan`.
     """
-    return run_export(plan_export(checkpoint, output, **options))
+    return run_export(ExportPlan(checkpoint, output, **options))
 
 
 def run_export(plan: ExportPlan) -> Path:
     with plan.output.claimed(), plan.output.publishing() as ready:
         write = gguf_model.write_gguf if plan.to == "gguf" else write_folder
-        write(StockModel(plan.manifest, plan.folder, plan.grid, plan.dtype), ready)
+        write(StockModel(plan), ready)
     return plan.output.path.resolve()

@@ -1,6 +1,5 @@
 """A checkpoint as a model that needs no hooks: its control embeddings become tokens."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,13 +10,13 @@ from ctrlkit.core.chat import ChatEncoder
 from ctrlkit.core.messages import Messages
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.export.grid import control_token, grid_values
+from ctrlkit.export.plan import ExportPlan
 from ctrlkit.export.template import controlled_template
 from ctrlkit.model import loading, weights
 from ctrlkit.model.conditioning import SLOT, Conditioner, Tokens
 from ctrlkit.model.controls import Controls
 from ctrlkit.model.network import Network
 from ctrlkit.store.card import example_value
-from ctrlkit.store.manifest import Manifest
 
 TOLERANCE = 1e-2
 _PROBES = (
@@ -33,9 +32,9 @@ _PROBES = (
 class StockModel:
     """The tokenizer is ready and checked at once. The weights wait for `load_lm`."""
 
-    def __init__(self, manifest: Manifest, folder: Path, grid: int, dtype: str) -> None:
-        self.manifest, self._folder = manifest, folder
-        self.dtype = loading.choose_dtype(dtype, torch.device("cpu"))
+    def __init__(self, plan: ExportPlan) -> None:
+        self.manifest, self._folder = manifest, folder = plan.manifest, plan.folder
+        self.dtype = loading.choose_dtype(plan.dtype, torch.device("cpu"))
         source = (manifest.base_model, manifest.base_revision) if manifest.adapter else (str(folder), None)
         self.config = loading.load_config(*source)
         self.encoder = ChatEncoder(
@@ -43,7 +42,7 @@ class StockModel:
         )
         self._conditioner = Conditioner(manifest.method, manifest.dials, self.encoder)
         dials = () if manifest.method == "prompt" else manifest.dials
-        self.grids = {dial.name: grid_values(dial, grid) for dial in dials}
+        self.grids = {dial.name: grid_values(dial, plan.grid) for dial in dials}
         self.tokens = [control_token(dial, value) for dial in dials for value in self.grids[dial.name]]
 
         self.tokenizer = loading.load_tokenizer(str(folder))
