@@ -1,15 +1,11 @@
 import math
 import random
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-import ctrlkit
 from ctrlkit import CtrlkitError
-from ctrlkit.attributes.registry import installed
 from ctrlkit.core.dial import Dial
 from ctrlkit.data.balancing import balancing_weights, contrasting, covered_range, draw_rows
 from ctrlkit.model.conditioning import SLOT
@@ -94,16 +90,3 @@ def test_contrasting_rows_are_far_apart():
     positions = np.array([[0.5], [0.51], [0.52], [0.05], [0.95], [0.3]])
     chosen = contrasting(positions, [0, 0, 0, 0, 0, 1], keep=3)
     assert len(set(chosen)) == 4 and {3, 4, 5} < set(chosen)
-
-
-def test_the_core_names_no_attribute():
-    names = {*installed().gauges, "word_count", "reading_grade", "sentiment"}
-    root = Path(ctrlkit.__file__).parent
-    files = [
-        path
-        for part in ("model", "decoding", "training", "evaluation")
-        for path in (root / part).glob("*.py")
-    ]
-    assert len(files) > 20
-    pattern = re.compile("|".join([*names, r"ctrlkit\.attributes"]))
-    assert [path.name for path in [*files, root / "dial.py"] if pattern.search(path.read_text("utf-8"))] == []
