@@ -7,15 +7,8 @@ import pytest
 import tiny
 import torch
 
+from ctrlkit import Request
 from ctrlkit.model.controls import Controls
-
-TARGETS = list(range(2, 21))
-
-
-def mean_error(model, decoding="plain"):
-    controls = [{"word_count": target} for target in TARGETS]
-    results = model.generate_batch(["the cat?"] * len(TARGETS), controls, decoding=decoding)
-    return statistics.mean(abs(r.achieved["word_count"] - r.controls["word_count"]) for r in results)
 
 
 @pytest.mark.parametrize(("method", "allowed"), [("feedback", 0.3), ("cie", 2.0), ("ruler", 2.0)])
@@ -23,11 +16,11 @@ def test_each_method_learns_control_and_loses_it_when_disconnected(
     base, run, tmp_path, monkeypatch, method, allowed
 ):
     folder = run if method == "feedback" else tiny.train_toy(base, tmp_path, method=method, max_steps=500)
-    assert mean_error(tiny.open_toy(folder)) <= allowed
+    assert tiny.mean_error(tiny.open_toy(folder)) <= allowed
 
     connected = Controls.forward
     monkeypatch.setattr(Controls, "forward", lambda self, signal: connected(self, signal * torch.nan))
-    assert mean_error(tiny.open_toy(folder)) > 4
+    assert tiny.mean_error(tiny.open_toy(folder)) > 4
 
 
 def test_the_prompt_method_writes_the_number_into_the_prompt(base, tmp_path):
@@ -71,14 +64,16 @@ def test_eight_controls_train_together(eight):
 
 
 def test_any_subset_may_be_set_in_any_order_and_the_rest_are_free(eight):
-    options = {"temperature": 0.5, "decoding": "plain"}
-    forwards = [
-        eight.generate("the star?", {"cat_count": 3, "moon_count": 0}, seed=i, **options) for i in range(60)
-    ]
+    options = {"temperature": 1.0, "decoding": "plain"}
+    requests = (
+        Request("the star?", {"cat_count": 3, "moon_count": 0}, seed=i, **options) for i in range(200)
+    )
+    forwards = list(eight.generate_each(requests))
     backwards = eight.generate("the star?", {"moon_count": 0, "cat_count": 3}, seed=0, **options)
     assert backwards.text == forwards[0].text
-    assert sum(not result.missed for result in forwards) >= 51
-    assert {result.achieved["fish_count"] for result in forwards} >= {0, 1, 2}
+    # 871 of 1,000 samples meet both. Of 200, this bar is three standard deviations below that rate.
+    assert sum(not result.missed for result in forwards) >= 160
+    assert {result.achieved["fish_count"] for result in forwards} >= {0, 1, 2, 3}
 
 
 def test_an_impossible_pair_gets_a_finished_answer_that_names_the_miss(base, tmp_path):
@@ -94,13 +89,7 @@ def test_an_impossible_pair_gets_a_finished_answer_that_names_the_miss(base, tmp
 
 
 def test_a_level_is_steered_alongside_a_count(base, tmp_path):
-    rng, share = random.Random(0), tiny.RedShare()
-    rows = tiny.toy_rows(1000)
-    for row in rows:
-        rate = rng.random()
-        row["answer"] = " ".join(
-            w if "." in w or rng.random() > rate else "red" for w in row["answer"].split()
-        )
+    share, rows = tiny.RedShare(), tiny.red_rows()
     model = tiny.open_toy(
         tiny.train_toy(base, tmp_path, ["word_count", share], data=rows), attributes=[share]
     )

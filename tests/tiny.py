@@ -1,6 +1,7 @@
 """Tiny models and a toy language, built on the spot."""
 
 import random
+import statistics
 
 import torch
 import transformers
@@ -57,6 +58,17 @@ def toy_rows(count=400, longest=20, seed=0):
         {"instruction": f"the {rng.choice(NOUNS)}?", "answer": answer(rng, 1 + i % longest)}
         for i in range(count)
     ]
+
+
+def red_rows():
+    """Each answer has its own share of the word "red"."""
+    rng, rows = random.Random(0), toy_rows(1000)
+    for row in rows:
+        rate = rng.random()
+        row["answer"] = " ".join(
+            w if "." in w or rng.random() > rate else "red" for w in row["answer"].split()
+        )
+    return rows
 
 
 def make_tokenizer(template=CHATML):
@@ -127,6 +139,13 @@ def train_toy(base, output, attributes=("word_count",), **options):
 
 def open_toy(folder, **options):
     return ctrlkit.ControlledModel.from_pretrained(folder, **{"device": "cpu"} | options)
+
+
+def mean_error(model):
+    """In words, over targets of 2 to 20, with no help from decoding."""
+    controls = [{"word_count": target} for target in range(2, 21)]
+    results = model.generate_batch(["the cat?"] * len(controls), controls, decoding="plain")
+    return statistics.mean(abs(r.achieved["word_count"] - r.controls["word_count"]) for r in results)
 
 
 class Counter(ctrlkit.BaseAttribute):
