@@ -7,6 +7,7 @@ import shutil
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -44,9 +45,12 @@ class Handler(BaseHTTPRequestHandler):
         commits = {sha(files): files for files in repo["commits"]} | {"main": repo["commits"][-1]}
         files = commits[rest[1] if rest else "main"]
         if rest[:1] == ["resolve"]:
-            content = files[rest[2]]
+            if (content := files.get(rest[2])) is None:
+                return self.reply(b"", 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": sha(files)})
             return self.reply(content, headers={"ETag": sha(content), "X-Repo-Commit": sha(files)})
         if rest[:1] == ["tree"]:
+            if rest[2:]:
+                return self.reply([])
             return self.reply(
                 [{"type": "file", "path": n, "size": len(c), "oid": sha(c)} for n, c in files.items()]
             )
@@ -198,6 +202,22 @@ def test_only_the_checkpoint_is_fetched_and_it_opens_offline(hub, folder, cli, m
     assert not (fetched / "huge.gguf").exists()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert tiny.open_toy("ada/dials", load=False).folder == fetched
+
+
+def test_a_base_model_on_the_hub_is_pinned_to_its_commit(hub, base, tmp_path):
+    first, later = (
+        {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+        for folder in (base, tiny.make_base(tmp_path / "later", hidden_size=32))
+    )
+    hub.repos["ada/base"] = {"private": False, "commits": [first]}
+    folder = tiny.train_toy("ada/base", tmp_path / "lora", max_steps=1, full=False)
+    before = tiny.open_toy(folder).generate("the cat?", max_tokens=8)
+
+    hub.repos["ada/base"]["commits"].append(later)
+    shutil.rmtree(tmp_path / "cache")
+    model = tiny.open_toy(folder)
+    assert model.manifest.base_revision == sha(first)
+    assert model.generate("the cat?", max_tokens=8) == before
 
 
 def test_another_kind_of_model_is_refused_before_its_weights_are_fetched(hub):

@@ -99,17 +99,13 @@ class Gauge:
         declared = getattr(self.attribute, "tolerance", None)
         value = self._call("tolerance", target) if callable(declared) else declared
         if value is not None and not (is_number(value) and value >= 0):
-            raise CtrlkitError(
-                f"{self} has a tolerance of {value!r} at {target:g}. Give a number, 0 or more."
-            )
+            raise CtrlkitError(f"{self} has a tolerance of {value!r} at {target}. Give a number, 0 or more.")
         return value
 
     def clamp(self, value: float) -> float:
         clamped = self._call("clamp", value)
         if not is_number(clamped):
-            raise CtrlkitError(
-                f"{self} clamped {value:g} to {clamped!r}. Make `clamp` return a finite number."
-            )
+            raise CtrlkitError(f"{self} clamped {value} to {clamped!r}. Make `clamp` return a finite number.")
         return clamped
 
     def configured(self, settings: Mapping[str, Any]) -> "Gauge":

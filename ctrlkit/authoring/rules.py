@@ -15,6 +15,7 @@ from typing import Any
 from ctrlkit.attributes.gauge import Gauge
 from ctrlkit.authoring.report import Status
 from ctrlkit.authoring.samples import EMPTY, LONG, ORDINARY, OTHER_PROMPT, PROMPT, UNICODE, word_prefixes
+from ctrlkit.core.dial import range_text
 from ctrlkit.errors import CtrlkitError, first_line
 
 Remark = tuple[Status, str] | None
@@ -47,7 +48,7 @@ def finite_values(gauge: Gauge) -> Remark:
     if not found:
         raise CtrlkitError("`measure` gave None for every sample, even of 200 words. Return a number.")
     lower, upper = gauge.bounds
-    span = f"The samples measure {min(found):.4g} to {max(found):.4g}."
+    span = f"The samples measure {range_text(min(found), max(found))}."
     if not any(lower <= value <= upper for value in found):
         return "advice", f"{span} None is within the bounds, and training drops such rows."
     if min(found) == max(found):
@@ -100,8 +101,8 @@ def clamp(gauge: Gauge) -> None:
         rounded = 0 < share < 1 and upper - lower > 2 and found in (math.floor(value), math.ceil(value))
         if not (math.isclose(found, expected) or (rounded and lower <= found <= upper)):
             raise CtrlkitError(
-                f"`clamp({value:g})` gave {found:g}, not {expected:g}. Make it follow the bounds, "
-                f"{lower:g} to {upper:g}, or inherit it from ctrlkit.BaseAttribute."
+                f"`clamp({value})` gave {found}, not {expected}. Make it follow the bounds, "
+                f"{range_text(lower, upper)}, or inherit it from ctrlkit.BaseAttribute."
             )
 
 
@@ -166,7 +167,7 @@ def grows(gauge: Gauge) -> None:
     for before, after in pairwise(value for value in measured if value is not None):
         if after < before:
             raise CtrlkitError(
-                f"The value fell from {before:g} to {after:g} as text was added. Remove `grows`."
+                f"The value fell from {range_text(before, after)} as text was added. Remove `grows`."
             )
 
 
@@ -176,7 +177,7 @@ def tolerance(gauge: Gauge) -> Remark:
     if widest >= (upper - lower) / 2:
         return (
             "advice",
-            f"A tolerance of {widest:g} is half the range or more, so most answers count as hits.",
+            f"A tolerance of {widest} is half the range or more, so most answers count as hits.",
         )
     return None
 

@@ -4,6 +4,7 @@ import click
 
 from ctrlkit.attributes.registry import get_gauges, installed
 from ctrlkit.cli.options import attribute_settings, column_options, echo_json, setting_option
+from ctrlkit.core.dial import range_text
 from ctrlkit.core.terminal import format_table
 from ctrlkit.data.measuring import measure_rows
 from ctrlkit.data.reading import read_rows
@@ -15,7 +16,7 @@ def attributes() -> None:
     """List the installed attributes."""
     registry = installed()
     rows = [
-        (name, "{:g} to {:g}".format(*gauge.bounds), gauge.package, gauge.description)
+        (name, range_text(*gauge.bounds), gauge.package, gauge.description)
         for name, gauge in sorted(registry.gauges.items())
     ]
     click.echo(format_table(("name", "bounds", "package", "description"), rows))

@@ -98,7 +98,7 @@ def _evaluate_briefly(folder: Path, plan: TrainingPlan) -> None:
             click.echo(report)
         except CtrlkitError as error:
             click.echo(f"The model is saved, but its evaluation couldn't run. {error}", err=True)
-    targets = " ".join(f"--set {name}={example_value(dial):g}" for name, dial in model.dials.items())
+    targets = " ".join(f"--set {name}={example_value(dial)}" for name, dial in model.dials.items())
     click.echo(
         f'\nNext:\n  ctrlkit generate {shlex.quote(str(folder))} "Why is the sky blue?" {targets}', err=True
     )

@@ -53,16 +53,16 @@ class Dial:
         lower, upper = _ends(self.name, target)
         least, most = self.trained
         if any(end is not None and not is_number(end) for end in (lower, upper)):
-            raise CtrlkitError(f"{self.name}={target} is not a number. Choose from {least:g} to {most:g}.")
+            raise CtrlkitError(
+                f"{self.name}={target} is not a number. Choose from {range_text(least, most)}."
+            )
         low, high = -math.inf if lower is None else lower, math.inf if upper is None else upper
         if low > high:
-            raise CtrlkitError(
-                f"The range {self.name}={low:g}:{high:g} is reversed. Put the lower end first."
-            )
+            raise CtrlkitError(f"The range {self.name}={target} is reversed. Put the lower end first.")
         if high < least or low > most:
             if not clamp:
                 raise CtrlkitError(
-                    f"{self.name}={target} is outside the trained range, {least:g} to {most:g}. "
+                    f"{self.name}={target} is outside the trained range, {range_text(least, most)}. "
                     "Choose a value in it, or pass --clamp (clamp=True in Python) to use the nearest one."
                 )
             nearest = high if high < least else low
@@ -72,7 +72,7 @@ class Dial:
         goal = Goal(self, low, high)
         if self.step and not goal.met(self.snap(goal.middle)):
             raise CtrlkitError(
-                f"{self.name} counts in steps of {self.step:g}, so it can't be {target}. Round it."
+                f"{self.name} counts in steps of {number_text(self.step)}, so it can't be {target}. Round it."
             )
         return goal
 
@@ -101,6 +101,15 @@ def _ends(name: str, target: Any) -> tuple[Any, Any]:
 def plain_number(value: float) -> float:
     """50 rather than 50.0, for people and for JSON."""
     return int(value) if value == int(value) else value
+
+
+def number_text(value: float, digits: int = 15) -> str:
+    """As it was typed. Fewer `digits` shorten a measured value's fraction, but never its whole part."""
+    return f"{value:.{max(digits, len(f'{abs(value):.0f}'))}g}"
+
+
+def range_text(lower: float, upper: float) -> str:
+    return f"{number_text(lower, 6)} to {number_text(upper, 6)}"
 
 
 @dataclass(frozen=True)

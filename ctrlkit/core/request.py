@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ctrlkit.attributes.gauge import is_number
-from ctrlkit.core.dial import Target
+from ctrlkit.core.dial import Target, number_text
 from ctrlkit.core.messages import Prompt
 from ctrlkit.errors import CtrlkitError
 
@@ -73,11 +73,11 @@ class Result:
         """One line for people: each attribute's value beside what was asked."""
         parts = []
         for name, value in self.achieved.items():
-            part = f"{name}: {'not measured' if value is None else format(value, '.4g')}"
+            part = f"{name}: {'not measured' if value is None else number_text(value, 4)}"
             if name in self.controls:
                 target = self.controls[name]
                 ends = target if isinstance(target, list) else [target]
-                asked = ":".join("" if end is None else f"{end:g}" for end in ends)
+                asked = ":".join("" if end is None else number_text(end) for end in ends)
                 part += f" (asked {asked}{', missed' if name in self.missed else ''})"
             parts.append(part)
         return "; ".join(parts + ["cut short by the token limit"] * (self.finish_reason == "length"))

@@ -8,7 +8,7 @@ import numpy as np
 
 from ctrlkit.attributes.gauge import Gauge
 from ctrlkit.core.chat import ChatEncoder
-from ctrlkit.core.dial import Dial, plain_number
+from ctrlkit.core.dial import Dial, number_text, plain_number, range_text
 from ctrlkit.core.messages import Messages, user_text
 from ctrlkit.core.tracker import Tracker
 from ctrlkit.data.balancing import covered_range
@@ -38,7 +38,7 @@ class Corpus:
         total = len(self.rows) + sum(self.dropped.values())
         lines = [f"Training on {len(self.rows):,} of {total:,} rows."]
         lines += [f"  Dropped {count:,}: {reason}." for reason, count in self.dropped.items()]
-        lines += ["  {} covers {:g} to {:g}.".format(dial.name, *dial.trained) for dial in self.dials]
+        lines += [f"  {dial.name} covers {range_text(*dial.trained)}." for dial in self.dials]
         return "\n".join(lines)
 
 
@@ -79,7 +79,7 @@ def build_corpus(
     for name, limit in limits.items():
         column = [row.values[name] for row in kept]
         if min(column) == max(column):
-            raise CtrlkitError(f"Every row has {name} = {column[0]:g}. Use data in which it varies.")
+            raise CtrlkitError(f"Every row has {name} = {number_text(column[0])}. Use data where it varies.")
         gauge = next((gauge for gauge in gauges if gauge.name == name), None)
         lower, upper = map(plain_number, covered_range(column, limit))
         dial = Dial(name, limit, (lower, upper), gauge=gauge)
@@ -97,7 +97,7 @@ def _out_of_bounds(
         if value is None:
             return f"{name} has no value"
         if not lower <= value <= upper:
-            return f"{name} is outside {lower:g} to {upper:g}"
+            return f"{name} is outside {range_text(lower, upper)}"
     return None
 
 

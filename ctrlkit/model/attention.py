@@ -23,7 +23,7 @@ def supports_layouts(lm: Any) -> bool:
     config = lm.config.get_text_config()
     return bool(
         lm.is_backend_compatible()
-        and lm._supports_sdpa
+        and lm.get_correct_attn_implementation(None) == "sdpa"
         and set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
         and not getattr(config, "attn_logit_softcapping", None)
         and not getattr(config, "alibi", False)
@@ -45,6 +45,7 @@ def _attend(
 
 AttentionInterface.register(NAME, _attend)
 
+Scoring = dict[str, Any]
 Memory = dict[int, tuple[Tensor, Tensor]]
 """One sequence's keys and values by layer, each (heads, tokens, width)."""
 
@@ -75,13 +76,7 @@ class Packed:
         return self.pack([torch.arange(self.shared + length) for length in self.lengths])
 
     def attend(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        window: int | None,
-        settings: dict[str, Any],
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, settings: Scoring
     ) -> Tensor:  # (1, heads, tokens, width) -> (1, tokens, heads, width)
         sizes = [self.shared, *self.lengths]
         queries, keys, values = (tensor.split(sizes, dim=2) for tensor in (query, key, value))
@@ -95,9 +90,7 @@ class Packed:
             outputs.append(self._attend_one(q, k, v, window, settings).transpose(1, 2))
         return torch.cat(outputs, dim=1)
 
-    def _attend_one(
-        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, settings: dict[str, Any]
-    ) -> Tensor:
+    def _attend_one(self, q: Tensor, k: Tensor, v: Tensor, window: int | None, settings: Scoring) -> Tensor:
         (_, heads, new, width), (_, groups, seen, _) = q.shape, k.shape
         if q.is_cpu and q.dtype == torch.bfloat16 and seen <= _SHORT and not settings["dropout_p"]:
             # torch's fused CPU kernel doesn't use bfloat16 instructions, and plain products do.
@@ -129,13 +122,7 @@ class Stepped:
     _masks: dict[int | None, Tensor] = field(default_factory=dict)
 
     def attend(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        window: int | None,
-        settings: dict[str, Any],
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, settings: Scoring
     ) -> Tensor:  # (batch, heads, 1, width) -> (batch, 1, heads, width)
         if window not in self._masks:
             age = (self.positions[:, None] - self.columns)[:, None, None]

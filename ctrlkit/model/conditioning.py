@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctrlkit.core.chat import ChatEncoder
-from ctrlkit.core.dial import Dial, plain_number
+from ctrlkit.core.dial import Dial, number_text
 from ctrlkit.core.messages import Messages
 
 SLOT, LEVEL, GAP = range(3)
@@ -77,7 +77,7 @@ def instruction(dial: Dial, value: float, wording: int = -1) -> str:
     """A sentence that asks for `value` in words."""
     default = f"Respond to the following with a {dial.name.replace('_', ' ')} of {{value}}."
     template = ((dial.gauge and dial.gauge.instructions) or (default,))[wording]
-    return template.replace("{value}", f"{plain_number(float(f'{value:.4g}'))}")
+    return template.replace("{value}", number_text(value, 4))
 
 
 def with_instructions(messages: Messages, sentences: Sequence[str]) -> Messages:

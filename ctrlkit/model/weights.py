@@ -21,7 +21,7 @@ def load_tuned_lm(folder: Path, manifest: Manifest, dtype: torch.dtype) -> Any:
     """A plain transformers model, with any adapter merged into it."""
     if not manifest.adapter:
         return loading.load_lm(str(folder), None, dtype)
-    lm = loading.load_lm(manifest.base_model, manifest.base_revision, dtype)
+    lm = loading.load_base(manifest, dtype)
     adapted = PeftModel.from_pretrained(
         lm, folder, config=LoraConfig.from_pretrained(folder), torch_device="cpu"
     )

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from ctrlkit.core.dial import Dial, plain_number
+from ctrlkit.core.dial import Dial, plain_number, range_text
+from ctrlkit.core.markdown import literal
 from ctrlkit.store.manifest import Manifest
 
 FOLDER_PLACEHOLDER = "path/to/this/folder"
@@ -55,7 +56,7 @@ def _card(manifest: Manifest, library: str, usage: list[str], note: str) -> str:
     is_local = Path(manifest.base_model).is_absolute()
     base = Path(manifest.base_model).name if is_local else manifest.base_model
     rows = [
-        f"| `{dial.name}` | {dial.trained[0]:g} to {dial.trained[1]:g} | {_origin(dial)} |"
+        f"| {literal(dial.name)} | {range_text(*dial.trained)} | {literal(_origin(dial))} |"
         for dial in manifest.dials
     ]
     training, weights = manifest.training, "LoRA" if manifest.adapter else "all weights"
@@ -65,10 +66,10 @@ def _card(manifest: Manifest, library: str, usage: list[str], note: str) -> str:
         f"library_name: {library}",
         "pipeline_tag: text-generation",
         "---",
-        f"# {base} with dials",
+        f"# {literal(base)} with dials",
         "",
         f"Fine-tuned with ctrlkit's `{manifest.method}` method ({weights}), "
-        f"for {training['steps']:,} steps on {training['rows']:,} rows of {training['data']}.",
+        f"for {training['steps']:,} steps on {training['rows']:,} rows of {literal(training['data'])}.",
         "",
         "| Control | Trained range | From |",
         "|---|---|---|",

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ctrlkit.errors import CtrlkitError, explaining
+from ctrlkit.libraries import Library
 from ctrlkit.store.card import FOLDER_PLACEHOLDER
 from ctrlkit.store.manifest import MANIFEST, check_files, read_record
 from ctrlkit.store.output import UNFINISHED
 
 logger = logging.getLogger(__name__)
+client = Library("huggingface_hub")
 
 CARD = "README.md"
 _SCHEME = "hf://"
@@ -44,12 +46,10 @@ def is_hub_id(source: str) -> bool:
 
 def download(source: str, revision: str | None = None, token: str | None = None) -> Path:
     """Fetches `ctrlkit.json`, then only the files that it lists. Offline, it gives the cached copy."""
-    from huggingface_hub import snapshot_download
-
     repo_id, _, pinned = source.removeprefix(_SCHEME).partition("@")
     remedy = "Check the spelling and your connection, and run `hf auth login` if it is private."
     with explaining(f"{source} is not a folder here, and can't be fetched from the Hub", remedy):
-        fetched = snapshot_download(
+        fetched = client.snapshot_download(
             repo_id, revision=revision or pinned or None, token=token, allow_patterns=[MANIFEST]
         )
         folder = Path(str(fetched))
@@ -60,7 +60,7 @@ def download(source: str, revision: str | None = None, token: str | None = None)
             )
         # A snapshot's folder is named after its commit, so every file comes from the same one.
         names = [MANIFEST, CARD, *read_record(folder)["files"]]
-        snapshot_download(repo_id, revision=folder.name, token=token, allow_patterns=names)
+        client.snapshot_download(repo_id, revision=folder.name, token=token, allow_patterns=names)
     return folder
 
 
@@ -68,12 +68,10 @@ def push(
     folder: Path, repo_id: str, *, private: bool = True, overwrite: bool = False, token: str | None = None
 ) -> str:
     """Uploads the files that `ctrlkit.json` lists and the card, in one commit. Returns the address."""
-    from huggingface_hub import CommitOperationAdd, HfApi
-
     record = read_record(folder)
     check_files(folder, record)
     _handle_local_base(record, private)
-    api = HfApi(token=token)
+    api = client.HfApi(token=token)
     remedy = "Check the id and your connection, and run `hf auth login` with a token that may write."
     with explaining(f"Can't push to {repo_id}", remedy):
         address = api.create_repo(repo_id.removeprefix(_SCHEME), private=private, exist_ok=True)
@@ -98,7 +96,7 @@ def push(
             contents[CARD] = (
                 (folder / CARD).read_bytes().replace(FOLDER_PLACEHOLDER.encode(), repo_id.encode())
             )
-        operations = [CommitOperationAdd(name, content) for name, content in contents.items()]
+        operations = [client.CommitOperationAdd(name, content) for name, content in contents.items()]
         api.create_commit(repo_id, operations, commit_message="Upload a ctrlkit checkpoint")
     return str(address)
 

@@ -7,11 +7,13 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from types import GenericAlias
+from typing import Any, get_origin
 
-from ctrlkit.attributes.gauge import Gauge
+from ctrlkit.attributes.gauge import Gauge, check_bounds
 from ctrlkit.attributes.protocol import Attribute
 from ctrlkit.attributes.registry import get_gauges, installed
 from ctrlkit.core.dial import Dial, Goal, Target
@@ -47,6 +49,8 @@ class Manifest:
     longest_answer: int
     """In tokens. The default limit on an answer's length follows from it."""
     training: dict[str, Any]
+    base_fingerprint: str | None = None
+    """Of a base model that is a folder. One on the Hub is pinned by its revision."""
 
     def goals(self, controls: Mapping[str, Target], clamp: bool = False) -> list[Goal]:
         """In the checkpoint's order, whatever order they were given in."""
@@ -57,6 +61,9 @@ class Manifest:
                     f"This checkpoint has no control '{name}'. Its controls: {', '.join(names)}."
                 )
         return [dial.goal(controls[dial.name], clamp) for dial in self.dials if dial.name in controls]
+
+
+_FIELDS = {name: kind for name, kind in Manifest.__annotations__.items() if name != "dials"}
 
 
 def write_manifest(manifest: Manifest, folder: Path) -> None:
@@ -97,6 +104,11 @@ def read_record(folder: Path) -> dict[str, Any]:
         for name, _ in record["files"].items():
             if not re.fullmatch(r"(additional_chat_templates/)?\w[\w.-]*", name):
                 raise _damaged(folder, f"it lists the file {name!r}")
+        for name, kind in _FIELDS.items():
+            if not isinstance(record.get(name), get_origin(kind) if isinstance(kind, GenericAlias) else kind):
+                raise _damaged(folder, f"its {name} is {record.get(name)!r}")
+        if not all(isinstance(token, int) for token in record["eos_ids"]):
+            raise _damaged(folder, f"its eos_ids are {record['eos_ids']!r}")
         return record
 
 
@@ -109,6 +121,21 @@ def check_files(folder: Path, record: dict[str, Any]) -> None:
     # Without this file PEFT would read a pickle in its place.
     if record.get("adapter") and _ADAPTER not in record["files"]:
         raise _damaged(folder, f"{_ADAPTER} is missing")
+    for path in filter(Path.exists, (folder / "config.json", folder / "adapter_config.json")):
+        with _reading(folder, path.name):
+            json.loads(path.read_bytes(), object_hook=partial(_refuse_code, path))
+
+
+def _refuse_code(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """These make transformers or PEFT fetch a kernel, import a module or read a pickle."""
+    for key, value in settings.items():
+        if (
+            (re.search("(attn|experts)_implementation", key) and value not in (None, "eager", "sdpa"))
+            or (key == "megatron_core" and value != "megatron.core")
+            or (key in ("megatron_config", "transformers_weights") and value is not None)
+        ):
+            raise CtrlkitError(f"{path} sets {key}, which could run code. Use a checkpoint that you trust.")
+    return settings
 
 
 def read_manifest(folder: Path, attributes: Iterable[Attribute] = ()) -> Manifest:
@@ -119,18 +146,18 @@ def read_manifest(folder: Path, attributes: Iterable[Attribute] = ()) -> Manifes
     with _reading(folder):
         if record["method"] not in METHODS:
             raise _damaged(folder, f"its method is {record['method']!r}")
-        fields = {name: record[name] for name in Manifest.__dataclass_fields__ if name != "dials"}
+        fields: dict[str, Any] = {name: record.get(name) for name in _FIELDS}
         return Manifest(dials=tuple(_dial(each, given) for each in record["attributes"]), **fields)
 
 
 @contextmanager
-def _reading(folder: Path) -> Iterator[None]:
+def _reading(folder: Path, name: str = MANIFEST) -> Iterator[None]:
     try:
         yield
     except CtrlkitError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise _damaged(folder, f"{MANIFEST} can't be read: {first_line(error)}") from error
+        raise _damaged(folder, f"{name} can't be read: {first_line(error)}") from error
 
 
 def _damaged(folder: Path, cause: str) -> CtrlkitError:
@@ -155,6 +182,10 @@ def _probe(gauge: Gauge, texts: Sequence[str]) -> list[float | None]:
 def _dial(record: dict[str, Any], given: Mapping[str, Gauge]) -> Dial:
     name, plugin = record["name"], record.get("plugin")
     dial = Dial(name, tuple(record["bounds"]), tuple(record["trained"]), record["direction"], record["step"])
+    check_bounds(dial.bounds, f"The checkpoint's dial '{name}'")
+    (least, most), step = dial.trained, 1 if dial.step is None else dial.step
+    if not (isinstance(name, str) and most - least >= 0 and step > 0 and dial.direction in (-1, 0, 1)):
+        raise ValueError(f"it holds {dial}")
     if plugin is None:
         return dial
     if name not in given and name not in installed().gauges:

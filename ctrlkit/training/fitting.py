@@ -84,7 +84,7 @@ def fit(settings: TrainingSettings, gauges: Sequence[Gauge], rows: Sequence[Row]
             ),
             "dials": [dial.name for dial in corpus.dials],
             "attributes": [describe(dial) for dial in corpus.dials],
-            "model revision": base.base_revision,
+            "model revision": base.base_revision or base.base_fingerprint,
             "_template_variables": base.template_variables,
             "launch (processes or zero_stage)": spread or None,
         }
@@ -120,11 +120,7 @@ def fit(settings: TrainingSettings, gauges: Sequence[Gauge], rows: Sequence[Row]
                 len(examples) // steps,
             )
         latest = processes.on_first(folder.latest_checkpoint)
-        outcome = trainer.train(resume_from_checkpoint=str(latest) if latest else None)
-        if not processes.on_first(lambda: math.isfinite(outcome.training_loss)):
-            raise CtrlkitError(
-                "The loss is no longer finite. Lower --learning-rate and train with --overwrite."
-            )
+        trainer.train(resume_from_checkpoint=str(latest) if latest else None)
 
         manifest = replace(
             base,

@@ -1,6 +1,7 @@
 """The module that the trainer optimises: a network, prepared for LoRA or full fine-tuning, and its loss."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -43,7 +44,7 @@ class Learner(nn.Module):
         self.attention = _choose_attention(lm, settings.flash_attention)
         lm.set_attn_implementation(self.attention)
         if settings.gradient_checkpointing:
-            lm.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+            lm.activation_checkpointing_enable()
         # Not registered as a submodule: its weights are the network's, and it is only needed for saving.
         self.__dict__["_adapted"] = None if settings.full else _add_lora(lm, settings)
         self.network = Network(lm, controls.to(lm.device))
@@ -100,14 +101,11 @@ def _choose_attention(lm: Any, flash: bool) -> str:
     if attention.supports_layouts(lm):
         if lm.device.type == "cpu":
             return attention.NAME
-        if (
-            flash
-            and is_flash_attn_2_available()
-            and lm._supports_flash_attn
-            and torch.cuda.get_device_capability()[0] >= 8
-        ):
-            return "flash_attention_2" if lm.dtype != torch.float32 else lm.config._attn_implementation
-    return lm.config._attn_implementation
+        flash = flash and lm.dtype != torch.float32 and is_flash_attn_2_available()
+        if flash and torch.cuda.get_device_capability()[0] >= 8:
+            with suppress(ValueError):
+                return lm.get_correct_attn_implementation("flash_attention_2")
+    return lm.get_correct_attn_implementation(None)
 
 
 def _add_lora(lm: Any, settings: TrainingSettings) -> Any:

@@ -1,4 +1,7 @@
-"""transformers' Trainer, with our loss, our optimiser groups and checkpoints that survive a kill."""
+"""transformers' Trainer, with our loss, our optimiser groups and checkpoints that survive a kill.
+
+Only this file and zero.py reach into Trainer and accelerate, so pyproject.toml caps their versions.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -9,6 +12,7 @@ from torch import Tensor
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from ctrlkit.core.terminal import progress
+from ctrlkit.errors import CtrlkitError
 from ctrlkit.training import processes
 from ctrlkit.training.batches import Collator
 from ctrlkit.training.examples import Examples
@@ -83,12 +87,8 @@ class ControlTrainer(Trainer):
             },
             {"params": feedback, "lr": self.settings.feedback_learning_rate},
         ]
-        self.optimizer = torch.optim.AdamW(
-            [group for group in groups if group["params"]],
-            self.args.learning_rate,
-            weight_decay=0.0,
-            fused=True,
-        )
+        used = [group for group in groups if group["params"]]
+        self.optimizer = torch.optim.AdamW(used, self.args.learning_rate, weight_decay=0.0, fused=True)
         return self.optimizer
 
     def compute_loss(
@@ -101,6 +101,13 @@ class ControlTrainer(Trainer):
         """The weight of a whole optimiser step, so that its gradient doesn't depend on how it was split."""
         total = torch.tensor(sum(float(batch["weights"].sum()) for batch in batch_samples), device=device)
         return self.accelerator.reduce(total, "sum")
+
+    def _maybe_log_save_evaluate(self, loss: Tensor, grad_norm: Any, *others: Any, **options: Any) -> None:
+        """Runs after every step, before any checkpoint is saved. Processes agree, so all of them stop."""
+        if not self.accelerator.reduce(loss + float(grad_norm or 0), "sum").isfinite():
+            cause = f"The loss or its gradient is no longer finite, at step {self.state.global_step}."
+            raise CtrlkitError(f"{cause} Lower --learning-rate and train with --overwrite.")
+        super()._maybe_log_save_evaluate(loss, grad_norm, *others, **options)
 
     def _get_output_dir(self, trial: Any) -> str:
         return str(self.folder.staging)

@@ -19,12 +19,15 @@ from transformers.integrations.deepspeed import deepspeed_load_checkpoint, unset
 from transformers.trainer import SCHEDULER_NAME
 
 from ctrlkit.errors import CtrlkitError
+from ctrlkit.libraries import Library
 from ctrlkit.store.manifest import CONTROLS
 from ctrlkit.training import processes
 from ctrlkit.training.examples import Examples
 from ctrlkit.training.learner import Learner
 from ctrlkit.training.settings import TrainingSettings
 from ctrlkit.training.trainer import ControlTrainer
+
+deepspeed = Library("deepspeed")
 
 
 def check(device: torch.device) -> None:
@@ -39,8 +42,6 @@ def check(device: torch.device) -> None:
 @contextmanager
 def enabled(device: torch.device) -> Iterator[None]:
     """accelerate and transformers hold this for the whole process, and would shard the next model loaded."""
-    import deepspeed.ops
-
     if device.type == "cpu":
         # This spares compiling a shared-memory extension, which training doesn't need.
         deepspeed.ops.__compatible_ops__ = {}
@@ -78,25 +79,17 @@ class ZeroTrainer(ControlTrainer):
             "gradient_clipping": "auto",
             **dict.fromkeys(copied, "auto"),
         }
-        super().__init__(
-            learner,
-            examples,
-            settings,
-            *others,
-            deepspeed=config,
-            accelerator_config={"use_configured_state": True},
-        )
+        state = {"use_configured_state": True}
+        super().__init__(learner, examples, settings, *others, deepspeed=config, accelerator_config=state)
 
     def train(self, **options: Any) -> Any:
         """Leaves the first process holding every trained weight, whole and in fp32, on its CPU."""
-        from deepspeed.utils import safe_get_full_fp32_param
-
         outcome = super().train(**options)
         trained = [each for each in self.model.parameters() if each.requires_grad]
         whole = []
         # One at a time, so that no GPU needs room for a second copy of the model.
         for parameter in trained:
-            gathered = safe_get_full_fp32_param(parameter)
+            gathered = deepspeed.utils.safe_get_full_fp32_param(parameter)
             if not processes.rank():
                 whole.append(gathered.to("cpu", copy=True))
         self.deepspeed.destroy()

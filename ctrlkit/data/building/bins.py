@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ctrlkit.core.dial import plain_number
+from ctrlkit.core.dial import plain_number, range_text
 from ctrlkit.errors import CtrlkitError
 
 Values = NDArray[np.float64]
@@ -58,7 +58,7 @@ class Bins:
     @property
     def labels(self) -> list[str]:
         edges = self._edges(self.count)
-        return [f"{edges[i]:g} to {edges[i + 1] - self.step:g}" for i in range(self.count)]
+        return [range_text(edges[i], edges[i + 1] - self.step) for i in range(self.count)]
 
     @property
     def targets(self) -> list[float]:

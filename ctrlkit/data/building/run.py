@@ -18,7 +18,7 @@ import numpy as np
 from ctrlkit.attributes.gauge import Gauge, check_new_bounds
 from ctrlkit.attributes.protocol import Attribute
 from ctrlkit.attributes.registry import get_gauges
-from ctrlkit.core.dial import plain_number
+from ctrlkit.core.dial import number_text, plain_number
 from ctrlkit.core.terminal import progress
 from ctrlkit.data.building.bins import DEFAULT_BINS, Bins, Values, check_bin_count
 from ctrlkit.data.building.evaluation_sets import HeldOut, read_evaluation_set, without_length_sentence
@@ -240,7 +240,7 @@ def _warn(manifest: Mapping[str, Any], trained: Values, path: Path) -> None:
         logger.info("The scarcest bin holds every bin to %d rows. For more, less evenly, pass --rows.", each)
     if asked is not None and len(trained) < asked:
         logger.warning("The sources hold only %d of the %d rows asked for.", len(trained), asked)
-    if beyond := [f"{t:g}" for t in manifest["targets"] if not trained.min() <= t <= trained.max()]:
+    if beyond := [number_text(t, 6) for t in manifest["targets"] if not trained.min() <= t <= trained.max()]:
         logger.warning(
             "The training rows don't reach the range set's targets %s. Evaluate it with --clamp, "
             "or they count as misses.",

@@ -5,6 +5,7 @@ import os
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from ctrlkit.attributes.gauge import Gauge, check_new_bounds, is_number
 from ctrlkit.attributes.protocol import Attribute
 from ctrlkit.attributes.registry import get_gauges
-from ctrlkit.core.dial import plain_number
+from ctrlkit.core.dial import number_text, plain_number
 from ctrlkit.core.terminal import format_table, progress
 from ctrlkit.data.building.bins import DEFAULT_BINS, Bins, check_bin_count
 from ctrlkit.data.building.folder import read_manifest
@@ -50,9 +51,10 @@ class Stats:
     sets: list[SetStats]
 
     def __str__(self) -> str:
+        show = partial(number_text, digits=6)
         header = ("Dataset", "Rows", "Mean", "Min", "Max", "Std. Dev.", "No value")
         rows = [
-            (s.name, f"{s.rows:,}", f"{s.mean:.2f}", f"{s.min:g}", f"{s.max:g}", f"{s.std:.2f}", s.no_value)
+            (s.name, f"{s.rows:,}", f"{s.mean:.2f}", show(s.min), show(s.max), f"{s.std:.2f}", s.no_value)
             for s in self.sets
         ]
         parts = [format_table(header, rows)]
@@ -138,9 +140,9 @@ def _describe(
     grid = Bins.over((lower, upper), bins, values)
     below, above = int((values < lower).sum()), int((values > upper).sum())
     histogram = (
-        ({f"under {lower:g}": below} if below else {})
+        ({f"under {number_text(lower)}": below} if below else {})
         | dict(zip(grid.labels, grid.counts(values), strict=True))
-        | ({f"over {upper:g}": above} if above else {})
+        | ({f"over {number_text(upper)}": above} if above else {})
     )
     least, most = plain_number(min(found)), plain_number(max(found))
     spread = float(values.std(ddof=1)) if len(values) > 1 else 0.0

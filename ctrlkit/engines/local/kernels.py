@@ -1,10 +1,13 @@
-"""Linear layers with their weights laid out ahead of time for the CPU's fastest kernels."""
+"""Linear layers laid out for the CPU's fastest kernels. torch's private operators are called only here."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends.cpu import get_cpu_capability
 from transformers.pytorch_utils import Conv1D
+
+from ctrlkit.model.loading import CPU_HAS_BFLOAT16
 
 _SMALLEST_WORTH_PACKING = 2**16
 _FLOAT16_SPACING = 2.0**-24
@@ -40,14 +43,8 @@ def _onednn_linear(inputs: Tensor, packed: Tensor, bias: Tensor | None) -> Tenso
 
 
 def pack_linears(lm: Any) -> None:
-    native = lm.dtype == torch.float32 or (
-        lm.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-    )
-    if (
-        lm.device.type != "cpu"
-        or not native
-        or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512")
-    ):
+    native = lm.dtype == torch.float32 or (lm.dtype == torch.bfloat16 and CPU_HAS_BFLOAT16)
+    if not (lm.device.type == "cpu" and native and get_cpu_capability() in ("AVX2", "AVX512")):
         return
     for name in [name for name, module in lm.named_modules() if type(module) in (nn.Linear, Conv1D)]:
         layer = lm.get_submodule(name)

@@ -27,7 +27,7 @@ def open_local_engine(
         controls = weights.load_controls(folder, manifest).to(device)
         lm = weights.load_tuned_lm(folder, manifest, dtype)
     else:
-        lm = loading.load_lm(manifest.base_model, manifest.base_revision, dtype)
+        lm = loading.load_base(manifest, dtype)
     lm.to(device)
     batched = fast and attention.supports_layouts(lm)
     if batched:

@@ -1,12 +1,12 @@
 """A report's parts, and their two forms. Every string here is text, never markup."""
 
 import base64
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
-_MARKUP = re.compile(r"[\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])")
+from ctrlkit.core.markdown import literal
+
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff; margin: 2rem auto;
   max-width: 78rem; padding: 0 1rem }
@@ -72,26 +72,22 @@ def to_html(parts: Sequence[Part], title: str) -> str:
     )
 
 
-def _literal(text: str) -> str:
-    return "<br>".join(_MARKUP.sub(r"\\\g<0>", text).splitlines())
-
-
 def _markdown(part: Part) -> str:
     if isinstance(part, Heading):
-        return f"{'#' * part.level} {_literal(part.text)}"
+        return f"{'#' * part.level} {literal(part.text)}"
     if isinstance(part, Image):
-        return f"![{_literal(part.description)}]({part.filename})"
+        return f"![{literal(part.description)}]({part.filename})"
     if isinstance(part, str):
-        return _literal(part)
+        return literal(part)
     grouped = [f"{group}\n{name}".strip() for group, names in part.groups.items() for name in names]
-    header = [_literal(name) for name in (*part.labels, *grouped)]
+    header = [literal(name) for name in (*part.labels, *grouped)]
     lines = [header, ["---"] * len(header), *([_markdown_cell(cell) for cell in row] for row in part.rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def _markdown_cell(cell: Cell) -> str:
-    text = f"**{_literal(cell.text)}**" if cell.strong else _literal(cell.text)
-    return "<br>".join([text, *map(_literal, cell.notes)])
+    text = f"**{literal(cell.text)}**" if cell.strong else literal(cell.text)
+    return "<br>".join([text, *map(literal, cell.notes)])
 
 
 def _html(part: Part) -> str:

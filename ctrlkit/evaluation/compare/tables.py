@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ctrlkit.core.dial import number_text
 from ctrlkit.evaluation.compare.document import Cell, Grid
 from ctrlkit.evaluation.intervals import Scores, Z, difference, hits, rate_interval
 from ctrlkit.evaluation.judge.tally import COUNTS, RATES
@@ -62,7 +63,9 @@ def answers_table(runs: Sequence[Run], index: int) -> Grid:
     for run, row in zip(runs, rows, strict=True):
         sample = run.report.samples[index]
         values = [(name, sample["achieved"].get(name)) for name in sample["controls"]]
-        achieved = "\n".join(f"{name}: {'-' if value is None else f'{value:.4g}'}" for name, value in values)
+        achieved = "\n".join(
+            f"{name}: {'-' if value is None else number_text(value, 4)}" for name, value in values
+        )
         notes = [f"Failed: {sample['error']}"] if "error" in sample else []
         notes += ["Cut short by the token limit."] * (sample.get("finish_reason") == "length")
         row += [Cell(achieved, ["missed"] * bool(sample["missed"])), Cell(sample["text"], notes)]

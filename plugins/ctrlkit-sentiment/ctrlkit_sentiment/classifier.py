@@ -25,13 +25,16 @@ def _load(model: str) -> tuple[Any, Any]:
         network, report = AutoModelForSequenceClassification.from_pretrained(
             model,
             dtype=torch.float32,
+            use_safetensors=True,
             trust_remote_code=False,
+            attn_implementation=None,
             output_loading_info=True,
         )
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise ctrlkit.CtrlkitError(
-            f"Can't load '{model}'. Set `model` to the Hub id or folder of a classifier. The cause: {error}"
+            f"Can't load '{model}'. Set `model` to the Hub id or folder of a classifier in safetensors. "
+            f"The cause: {error}"
         ) from error
     if report["missing_keys"]:
         raise ctrlkit.CtrlkitError(f"'{model}' has no trained classifier head. Set `model` to a classifier.")

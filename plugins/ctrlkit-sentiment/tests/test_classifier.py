@@ -87,6 +87,14 @@ def test_a_model_that_is_no_classifier_is_refused(tmp_path):
         save_classifier(tmp_path, kind=AutoModel)[0].measure("good")
 
 
+def test_pickled_weights_are_refused(tmp_path):
+    attribute, network = save_classifier(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(network.state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(ctrlkit.CtrlkitError, match="in safetensors"):
+        attribute.measure("good")
+
+
 @pytest.mark.real_model
 def test_the_default_model_tells_praise_from_blame():
     praise, blame = default.measure_batch(["A warm, funny and moving film.", "A dull waste of an evening."])
