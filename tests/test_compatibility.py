@@ -85,5 +85,5 @@ def test_a_documented_import_resolves(module):
 
 @pytest.mark.parametrize("command", OPTIONS)
 def test_a_released_command_accepts_its_options(command):
-    found = reduce(lambda group, name: group.commands[name], command.split(), main)
+    found = reduce(lambda group, name: group.get_command(None, name), command.split(), main)
     assert set(OPTIONS[command].split()) <= {name for each in found.params for name in each.opts}

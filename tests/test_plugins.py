@@ -180,7 +180,7 @@ def test_a_checkpoint_notices_that_its_plugin_has_changed(site):
     dial = Dial("dial", (0, 20), (0, 20), 1, 1, gauge=installed().get("dial"))
     (site / "run").mkdir()
     write_manifest(Manifest("base", None, "feedback", False, (dial,), {}, [0], 64, 8, {}), site / "run")
-    load = ("-c", "import ctrlkit.store.manifest as c; c.read_manifest(c.locate('run'))")
+    load = ("-c", "from ctrlkit.store import hub, manifest; manifest.read_manifest(hub.locate('run'))")
     assert python(*load, site=site).returncode == 0
 
     (site / "acme_dials.py").write_text(PLUGIN.format(change="Dial.measure = lambda self, text: len(text)"))

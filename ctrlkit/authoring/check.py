@@ -2,14 +2,38 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from ctrlkit.attributes.gauge import Gauge
 from ctrlkit.attributes.protocol import Attribute
 from ctrlkit.attributes.registry import get_gauges, installed
-from ctrlkit.authoring.report import CheckReport, Finding
-from ctrlkit.authoring.rules import Rule, finite_values, new_process, rules_for
+from ctrlkit.authoring.rules import Rule, Status, finite_values, new_process, rules_for
+from ctrlkit.core.terminal import format_table
 from ctrlkit.errors import CtrlkitError
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Status
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    subject: str
+    findings: list[Finding]
+
+    @property
+    def passed(self) -> bool:
+        """Advice doesn't count against an attribute."""
+        return all(finding.status != "failed" for finding in self.findings)
+
+    def __str__(self) -> str:
+        rows = [(finding.check, finding.status, finding.detail) for finding in self.findings]
+        verdict = "passed" if self.passed else "failed"
+        return f"{self.subject} {verdict}.\n{format_table(('check', 'result', 'detail'), rows)}"
 
 
 def check_attribute(attribute: Attribute) -> CheckReport:
@@ -30,14 +54,10 @@ def check_installed(name: str, settings: Mapping[str, Mapping[str, Any]] | None 
         faults = registry.faults[package]
         if not (names or faults):
             faults = [f"Plugin {package} registers no attribute. Call `register` in its hook."]
-        if faults:
-            reports.append(
-                CheckReport(f"Plugin {package}", [Finding("loading", "failed", each) for each in faults])
-            )
+        if findings := [Finding("loading", "failed", each) for each in faults]:
+            reports.append(CheckReport(f"Plugin {package}", findings))
         names = [each for each in names if registry.clashes.get(each) not in faults]
-    for gauge in get_gauges(names, settings):
-        reports.append(_report(gauge, [*rules_for(gauge.attribute), new_process]))
-    return reports
+    return reports + [_report(g, [*rules_for(g.attribute), new_process]) for g in get_gauges(names, settings)]
 
 
 def find_package(name: str) -> str | None:

@@ -7,20 +7,28 @@ import os
 import statistics
 import subprocess
 import sys
+import tomllib
 from collections.abc import Callable, Iterable, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, Literal
 
 from ctrlkit.attributes.gauge import Gauge
-from ctrlkit.authoring.report import Status
-from ctrlkit.authoring.samples import EMPTY, LONG, ORDINARY, OTHER_PROMPT, PROMPT, UNICODE, word_prefixes
 from ctrlkit.core.dial import range_text
-from ctrlkit.errors import CtrlkitError, first_line
+from ctrlkit.errors import CtrlkitError, explaining
 
+Status = Literal["ok", "advice", "failed"]
 Remark = tuple[Status, str] | None
 Rule = Callable[[Gauge], Remark]
 Values = Sequence[float | None]
+Texts = Sequence[str]
+
+_SAMPLES = tomllib.loads(Path(__file__).with_name("samples.toml").read_text("utf-8"))
+PROMPT, OTHER_PROMPT = _SAMPLES["prompts"]
+ORDINARY, EMPTY, UNICODE = _SAMPLES["ordinary"], _SAMPLES["empty"], _SAMPLES["unicode"]
+LONG = " ".join((" ".join(ORDINARY).split() * 2)[:200])
+_GROWING = list(accumulate(LONG.split(), "{} {}".format))
 
 NOISE = 1e-4
 """The share of the range by which two values may differ: padding a batch changes a network's last digits."""
@@ -31,16 +39,12 @@ def values(gauge: Gauge, texts: Iterable[str] = ORDINARY, prompt: str = PROMPT) 
     return [gauge.measure(text, prompt) for text in texts]
 
 
-def _agree(
-    gauge: Gauge, texts: Sequence[str], expected: Values, found: Values, how: str, remedy: str
-) -> None:
+def _agree(gauge: Gauge, first: Values, then: Values, how: str, remedy: str, texts: Texts = ORDINARY) -> None:
     lower, upper = gauge.bounds
-    for text, first, second in zip(texts, expected, found, strict=True):
-        if first == second:
-            continue
-        if first is None or second is None or abs(first - second) > NOISE * (upper - lower):
+    for text, old, new in zip(texts, first, then, strict=True):
+        if old != new and (old is None or new is None or abs(old - new) > NOISE * (upper - lower)):
             shown = text if len(text) <= 40 else f"...{text[-37:]}"
-            raise CtrlkitError(f"`measure` gave {first} for {shown!r}, but {second} {how}. {remedy}")
+            raise CtrlkitError(f"`measure` gave {old} for {shown!r}, but {new} {how}. {remedy}")
 
 
 def finite_values(gauge: Gauge) -> Remark:
@@ -66,7 +70,7 @@ def unicode_text(gauge: Gauge) -> None:
 
 def determinism(gauge: Gauge) -> None:
     first, second = values(gauge), values(gauge, reversed(ORDINARY))[::-1]
-    _agree(gauge, ORDINARY, first, second, "the next time", "Seed any randomness, and keep no state.")
+    _agree(gauge, first, second, "the next time", "Seed any randomness, and keep no state.")
 
 
 _MEASURE_AFRESH = """
@@ -87,9 +91,7 @@ def new_process(gauge: Gauge) -> None:
         cause = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
         raise CtrlkitError(f"Measuring failed in a new process ({cause}).")
     found = json.loads(done.stdout.splitlines()[-1])
-    _agree(
-        gauge, ORDINARY, values(gauge), found, "in a new process", "Seed any randomness, and avoid hash()."
-    )
+    _agree(gauge, values(gauge), found, "in a new process", "Seed any randomness, and avoid hash().")
 
 
 def clamp(gauge: Gauge) -> None:
@@ -110,7 +112,7 @@ def speed(gauge: Gauge) -> Remark:
     """Feedback measures a growing text after every token, or a slow attribute after every sentence."""
     incremental = hasattr(gauge.attribute, "measure_incremental")
     timings, state = [], None
-    for prefix in word_prefixes(LONG)[:: 1 if incremental and not gauge.slow else 22]:
+    for prefix in _GROWING[:: 1 if incremental and not gauge.slow else 22]:
         start = perf_counter()
         _, state = gauge.measure_prefix(prefix, PROMPT, state)
         timings.append(1000 * (perf_counter() - start))
@@ -130,13 +132,13 @@ def measure_batch(gauge: Gauge) -> None:
     prompts = [(PROMPT, OTHER_PROMPT)[index % 2] for index in range(len(texts))]
     expected = list(map(gauge.measure, texts, prompts))
     found = gauge.measure_all(texts, prompts)
-    _agree(gauge, texts, expected, found, "in a batch", "Give the same values, in the order of the texts.")
+    _agree(gauge, expected, found, "in a batch", "Give the same values, in the order of the texts.", texts)
 
 
 def measure_incremental(gauge: Gauge) -> None:
     def step(text: str, state: Any, how: str, remedy: str) -> Any:
         found, state = gauge.measure_prefix(text, PROMPT, state)
-        _agree(gauge, [text], [_unfinished(gauge, text)], [found], how, remedy)
+        _agree(gauge, [_unfinished(gauge, text)], [found], how, remedy, [text])
         return state
 
     for index, text in enumerate((*ORDINARY, *UNICODE)):
@@ -163,23 +165,19 @@ def grows(gauge: Gauge) -> None:
         raise CtrlkitError(f"`grows` is {gauge.grows!r}. Set it to True or False.")
     if not gauge.grows:
         return
-    measured = (_unfinished(gauge, text) for text in word_prefixes(LONG)[:: 10 if gauge.slow else 1])
-    for before, after in pairwise(value for value in measured if value is not None):
-        if after < before:
+    measured = (_unfinished(gauge, text) for text in _GROWING[:: 10 if gauge.slow else 1])
+    for old, new in pairwise(value for value in measured if value is not None):
+        if new < old:
             raise CtrlkitError(
-                f"The value fell from {range_text(before, after)} as text was added. Remove `grows`."
+                f"The value fell from {range_text(old, new)} as text was added. Remove `grows`."
             )
 
 
 def tolerance(gauge: Gauge) -> Remark:
     lower, upper = gauge.bounds
     widest = max(gauge.tolerance(target) or 0 for target in (lower, (lower + upper) / 2, upper))
-    if widest >= (upper - lower) / 2:
-        return (
-            "advice",
-            f"A tolerance of {widest} is half the range or more, so most answers count as hits.",
-        )
-    return None
+    advice = f"A tolerance of {widest} is half the range or more, so most answers count as hits."
+    return ("advice", advice) if widest >= (upper - lower) / 2 else None
 
 
 def settings(gauge: Gauge) -> None:
@@ -190,14 +188,7 @@ def settings(gauge: Gauge) -> None:
             f"`configure` was given {saved}, but then `settings` was {rebuilt.settings}. "
             "Keep each setting as it is given, in JSON's types."
         )
-    _agree(
-        gauge,
-        ORDINARY,
-        values(gauge),
-        values(rebuilt),
-        "after `configure`",
-        "Put every option in `settings`.",
-    )
+    _agree(gauge, values(gauge), values(rebuilt), "after `configure`", "Put every option in `settings`.")
 
 
 def uses_prompt(gauge: Gauge) -> Remark:
@@ -209,30 +200,21 @@ def uses_prompt(gauge: Gauge) -> Remark:
 
 
 def instructions(gauge: Gauge) -> None:
-    try:
+    with explaining("`instructions` can't be filled in", "Give sentences with only {value} in braces."):
         silent = [each for each in gauge.instructions if each.format(value=1) == each.format(value=2)]
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise CtrlkitError(
-            f"`instructions` can't be filled in ({first_line(error)}). "
-            "Give sentences with only {value} in braces."
-        ) from error
     if silent:
         raise CtrlkitError(f"The instruction {silent[0]!r} has no {{value}}. Add it.")
 
 
 def rules_for(attribute: Any) -> list[Rule]:
     """The rules for every attribute, then those for the optional members that this one has."""
-    declared: dict[Rule, bool] = {
-        measure_batch: hasattr(attribute, "measure_batch"),
-        measure_incremental: hasattr(attribute, "measure_incremental"),
-        grows: hasattr(attribute, "grows"),
-        tolerance: hasattr(attribute, "tolerance"),
-        settings: bool(getattr(attribute, "settings", None)),
-        uses_prompt: getattr(attribute, "uses_prompt", False) or _takes_prompt(attribute.measure),
-        instructions: hasattr(attribute, "instructions"),
+    rules: list[Rule] = [finite_values, empty_text, unicode_text, determinism, clamp, speed]
+    optional = (measure_batch, measure_incremental, grows, tolerance, settings, uses_prompt, instructions)
+    declared = {
+        "settings": getattr(attribute, "settings", None),
+        "uses_prompt": getattr(attribute, "uses_prompt", False) or _takes_prompt(attribute.measure),
     }
-    required: list[Rule] = [finite_values, empty_text, unicode_text, determinism, clamp, speed]
-    return required + [rule for rule, present in declared.items() if present]
+    return rules + [r for r in optional if declared.get(r.__name__, hasattr(attribute, r.__name__))]
 
 
 def _takes_prompt(measure: Callable[..., Any]) -> bool:

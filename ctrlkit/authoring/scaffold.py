@@ -2,12 +2,12 @@
 
 import keyword
 import re
+import tomllib
 from pathlib import Path
 from string import Template
 
 from ctrlkit.attributes.registry import installed
 from ctrlkit.authoring.check import find_package
-from ctrlkit.authoring.templates import FILES
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.store.output import Kind, Output
 
@@ -41,9 +41,10 @@ def new_plugin(name: str, output: str | Path | None = None) -> Path:
         "module": f"ctrlkit_{name}",
         "class_name": f"{class_name}Attribute" if keyword.iskeyword(class_name) else class_name,
     }
+    files = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
     folder = Output(output or package, _PACKAGE)
     with folder.claimed(), folder.publishing() as ready:
-        for path, content in FILES.items():
+        for path, content in files.items():
             file = ready / Template(path).substitute(fields)
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(Template(content).substitute(fields), encoding="utf-8")

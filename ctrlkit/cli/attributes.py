@@ -1,14 +1,16 @@
 """`ctrlkit attributes` and `ctrlkit measure`."""
 
+from typing import Any
+
 import click
 
 from ctrlkit.attributes.registry import get_gauges, installed
-from ctrlkit.cli.options import attribute_settings, column_options, echo_json, setting_option
+from ctrlkit.cli import options
+from ctrlkit.cli.options import SOURCE, option
 from ctrlkit.core.dial import range_text
 from ctrlkit.core.terminal import format_table
 from ctrlkit.data.measuring import measure_rows
 from ctrlkit.data.reading import read_rows
-from ctrlkit.data.rows import Columns
 
 
 @click.command()
@@ -25,23 +27,13 @@ def attributes() -> None:
 
 
 @click.command()
-@click.option(
-    "--attribute", "names", multiple=True, required=True, metavar="NAME", help="Repeat for several."
-)
-@click.option("--data", required=True, metavar="FILE_OR_HUB_ID")
-@setting_option
-@column_options
-def measure(
-    names: tuple[str, ...],
-    data: str,
-    settings: tuple[str, ...],
-    prompt_column: str | None,
-    answer_column: str | None,
-    context_column: str | None,
-    split: str | None,
-) -> None:
+@options.attributes
+@option("--data", SOURCE, required=True)
+@options.settings
+@options.columns
+def measure(data: str, split: str | None, **given: Any) -> None:
     """Measure each row's answer. Prints one JSON object a row."""
-    gauges = get_gauges(names, attribute_settings(settings))
-    rows = read_rows(data, Columns(prompt_column, answer_column, context_column), split=split, need="answer")
+    gauges = get_gauges(given["attributes"], given["attribute_settings"])
+    rows = read_rows(data, options.take_columns(given), split=split, need="answer")
     for values in measure_rows(rows, gauges):
-        echo_json(values)
+        options.echo_json(values)

@@ -10,36 +10,30 @@ import click
 
 from ctrlkit.attributes.registry import get_gauges
 from ctrlkit.cli import options
+from ctrlkit.cli.options import SOURCE, option
 from ctrlkit.core.terminal import format_table
+from ctrlkit.data.building.filters import CODING_FILTERS
+from ctrlkit.data.building.run import build as build_sets
+from ctrlkit.data.building.stats import stats as describe
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.store.output import FILE, Output
 
 
-@click.group()
-def data() -> None:
-    """Make training data, and describe it."""
-
-
-@data.command()
-@click.option(
-    "--attribute", "attributes", multiple=True, required=True, metavar="NAME", help="Repeat for several."
-)
-@click.option("--prompts", "--data", required=True, metavar="FILE_OR_HUB_ID", help="Rows of prompts.")
-@click.option("--output", required=True, metavar="FILE.jsonl")
-@click.option("--model", metavar="ID", help="[default: SmolLM2-135M-Instruct]")
-@click.option("--samples", type=int, help="Answers to sample for each prompt.  [default: 8]")
-@click.option("--keep", type=int, help="Answers to keep for each prompt.  [default: 3]")
-@click.option("--max-tokens", type=int, help="Discard answers that run longer.  [default: 320]")
-@click.option("--temperature", type=float, help="[default: 0.7]")
-@click.option("--seed", type=int, help="[default: 0]")
-@options.bounds_option
-@options.setting_option
-@options.column_options
-@options.model_options
-@click.option("--overwrite", is_flag=True, help="Replace --output if it exists.")
+@click.command()
+@options.attributes
+@option("--prompts --data", SOURCE, "Rows of prompts.", required=True)
+@option("--output", "FILE.jsonl", required=True)
+@option("--model", "ID", "[default: SmolLM2-135M-Instruct]")
+@option("--samples", int, "Answers to sample for each prompt.  [default: 8]")
+@option("--keep", int, "Answers to keep for each prompt.  [default: 3]")
+@option("--max-tokens", int, "Discard answers that run longer.  [default: 320]")
+@option("--temperature", float, "[default: 0.7]")
+@options.seed
+@options.measuring
+@options.model
+@option("--overwrite", bool, "Replace --output if it exists.")
 def bootstrap(**given: Any) -> None:
     """Sample answers to prompts, and keep contrasting ones. Run it again to resume."""
-    given |= options.take_attribute_options(given)
     columns = options.take_columns(given)
     # Checked before torch is imported, so that a slip is reported at once.
     get_gauges(given["attributes"], given["attribute_settings"])
@@ -55,12 +49,10 @@ def bootstrap(**given: Any) -> None:
 
 
 binning_options = options.together(
-    click.option("--attribute", multiple=True, metavar="NAME", help="[default: word_count]"),
-    click.option("--bins", type=int, help="Equal bins over the bounds.  [default: 8]"),
-    options.bounds_option,
-    options.setting_option,
-    options.column_options,
-    click.option("--workers", type=int, help="Processes.  [default: one for each core]"),
+    option("--attribute", "NAME", "[default: word_count]", multiple=True),
+    option("--bins", int, "Equal bins over the bounds.  [default: 8]"),
+    options.measuring,
+    option("--workers", int, "Processes.  [default: one for each core]"),
 )
 
 
@@ -68,78 +60,51 @@ def _binning_arguments(given: dict[str, Any]) -> dict[str, Any]:
     attribute, *others = given.pop("attribute") or [None]
     if others:
         raise CtrlkitError("Rows are binned by one attribute. Give --attribute once.")
-    parsed = {"attribute": attribute, "columns": options.take_columns(given)}
-    parsed |= options.take_attribute_options(given)
-    return options.only_given(given | parsed)
+    columns = options.take_columns(given)
+    return options.only_given(given | {"attribute": attribute, "columns": columns})
 
 
-@data.command()
-@click.option(
-    "--source",
-    "--data",
-    "sources",
-    multiple=True,
-    metavar="FILE_OR_HUB_ID",
-    help="Repeat for several.  [default: MS MARCO (non-commercial research only), OpenAssistant 1 and 2, "
-    "and Dolly, from the Hub]",
-)
-@click.option(
-    "--evaluation",
-    multiple=True,
-    metavar="FILE_OR_HUB_ID",
-    help="A set whose prompts stay out of training. It is copied to DIR/evaluation. Repeat for several.",
-)
-@click.option("--output", metavar="DIR", default="data/verbosityctrl", show_default=True)
-@click.option("--rows", type=int, help="Training rows, as even as the sources allow.  [default: equal bins]")
-@click.option("--validation-rows", type=int, help="[default: a tenth, at most 1,000]")
-@click.option("--language", metavar="CODE", help="The language to keep, or 'any'.  [default: en]")
-@click.option(
-    "--coding-filter",
-    type=click.Choice(["paper", "words", "none"]),
-    help="Drop rows with a coding keyword anywhere, only as a whole word, or never.  [default: paper]",
-)
+_SOURCES = """Repeat for several.  [default: MS MARCO (non-commercial research only), OpenAssistant 1 and 2,
+and Dolly, from the Hub]"""
+_EVALUATION = "A set whose prompts stay out of training. It is copied to DIR/evaluation. Repeat for several."
+_CODING = "Drop rows with a coding keyword anywhere, only as a whole word, or never.  [default: paper]"
+
+
+@click.command()
+@option("--source --data sources", SOURCE, _SOURCES, multiple=True)
+@option("--evaluation", SOURCE, _EVALUATION, multiple=True)
+@option("--output", "DIR", default="data/verbosityctrl", show_default=True)
+@option("--rows", int, "Training rows, as even as the sources allow.  [default: equal bins]")
+@option("--validation-rows", int, "[default: a tenth, at most 1,000]")
+@option("--language", "CODE", "The language to keep, or 'any'.  [default: en]")
+@option("--coding-filter", click.Choice(list(CODING_FILTERS)), _CODING)
 @binning_options
-@click.option("--seed", type=int, help="[default: 0]")
-@click.option("--overwrite", is_flag=True, help="Replace an earlier build in --output.")
+@options.seed
+@option("--overwrite", bool, "Replace an earlier build in --output.")
 def build(**given: Any) -> None:
     """Filter and balance sources into train, validation and range sets, as the CIE paper does."""
-    from ctrlkit.data.building.run import build as run
-
-    manifest = run(**_binning_arguments(given))
+    manifest = build_sets(**_binning_arguments(given))
     lines = [("Read", manifest["read"])]
     lines += [(f"Dropped: {reason}", count) for reason, count in manifest["dropped"].items()]
     lines += [(str(Path(given["output"], name)), file["rows"]) for name, file in manifest["files"].items()]
     click.echo(format_table(("", "Rows"), [(label, f"{count:,}") for label, count in lines]))
 
 
-@data.command()
+@click.command()
 @click.argument("paths", nargs=-1, metavar="DIR_FILE_OR_HUB_ID...")
-@click.option("--data", "more", multiple=True, metavar="FILE_OR_HUB_ID", help="The same as an argument.")
+@option("--data more", SOURCE, "The same as an argument.", multiple=True)
 @binning_options
-@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
-@click.option("--plot", type=Path, metavar="FILE.png", help="Also draw the histograms (.png, .svg or .pdf).")
-@click.option("--overwrite", is_flag=True, help="Replace --plot if it exists.")
-def stats(
-    paths: tuple[str, ...],
-    more: tuple[str, ...],
-    as_json: bool,
-    plot: Path | None,
-    overwrite: bool,
-    **given: Any,
-) -> None:
+@option("--json as_json", bool, "Print the figures as JSON.")
+@option("--plot", Path, "Also draw the histograms (.png, .svg or .pdf).", metavar="FILE.png")
+@option("--overwrite", bool, "Replace --plot if it exists.")
+def stats(as_json: bool, plot: Path | None, overwrite: bool, **given: Any) -> None:
     """Print each set's mean, range, spread and histogram. A built folder stands for all of its files."""
-    from ctrlkit.data.building.stats import stats as run
-
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise CtrlkitError(f"Can't draw {plot}. End its name in .png, .svg or .pdf.")
-    kind = replace(FILE, option="--plot")
-    if (
-        output := Output(plot, kind, inputs=filter(isfile, [*paths, *more]), overwrite=overwrite)
-        if plot
-        else None
-    ):
+    sources, kind = [*given.pop("paths"), *given.pop("more")], replace(FILE, option="--plot")
+    if output := plot and Output(plot, kind, inputs=filter(isfile, sources), overwrite=overwrite):
         output.check()
-    found = run([*paths, *more], **_binning_arguments(given))
+    found = describe(sources, **_binning_arguments(given))
     if as_json:
         options.echo_json(asdict(found))
     else:

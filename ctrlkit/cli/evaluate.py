@@ -6,7 +6,9 @@ from typing import Any
 
 import click
 
+import ctrlkit
 from ctrlkit.cli import options
+from ctrlkit.cli.options import SOURCE, option, pairs
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.evaluation.cases import sweep_values
 from ctrlkit.store.hub import is_hub_id, locate
@@ -16,60 +18,43 @@ from ctrlkit.store.output import UNFINISHED
 
 @click.command()
 @click.argument("folder", metavar="DIR")
-@click.option("--data", metavar="FILE_OR_HUB_ID", help="[default: the 100 held-out prompts]")
-@options.column_options
-@click.option("--limit", type=click.IntRange(1), help="Use only the first rows.")
-@click.option("--sweep", multiple=True, metavar="NAME=LO:HI:STEP", help="Ask every prompt for each value.")
-@click.option(
-    "--range", "ranges", multiple=True, metavar="NAME=LO:HI", help="Draw targets at random from this."
-)
-@click.option("--ruler-set", metavar="NAME", help="Ask this dial for 10, 30, 50 or 80, and add PM and FM.")
-@options.set_option
-@click.option(
+@option("--data", SOURCE, "[default: the 100 held-out prompts]")
+@option("--limit", click.IntRange(1), "Use only the first rows.")
+@pairs("--sweep", "NAME=LO:HI:STEP", "Ask every prompt for each value.", options.numbers)
+@pairs("--range ranges", "NAME=LO:HI", "Draw targets at random from this.", options.numbers)
+@option("--ruler-set", "NAME", "Ask this dial for 10, 30, 50 or 80, and add PM and FM.")
+@options.controls
+@option(
     "--interference-prompts",
-    type=click.IntRange(0),
-    help="Prompts on which each of several dials is swept alone.  [default: 20]",
+    click.IntRange(0),
+    "Prompts on which each of several dials is swept alone.  [default: 20]",
 )
-@click.option(
-    "--reference", metavar="ID", help="The model that judges endings, or 'none'.  [default: SmolLM2-360M]"
-)
-@click.option("--untuned", is_flag=True, help="Score the base model under the same decoding.")
-@click.option(
+@option("--reference", "ID", "The model that judges endings, or 'none'.  [default: SmolLM2-360M]")
+@option("--untuned", bool, "Score the base model under the same decoding.")
+@option(
     "--baseline",
-    metavar="all|N",
-    help="Score the base model with the target in its prompt: wording N, or all, with random and best.",
+    "all|N",
+    "Score the base model with the target in its prompt: wording N, or all, with random and best.",
 )
-@click.option(
-    "--attribute", "attributes", multiple=True, metavar="NAME", help="DIR is then a base model or its Hub id."
-)
-@options.bounds_option
-@options.setting_option
-@click.option("--output", metavar="DIR", help="[default: a new folder in DIR/evaluations]")
-@click.option("--overwrite", is_flag=True, help="Replace an evaluation in --output.")
-@click.option("--resume", is_flag=True, help="Go on with an interrupted evaluation: --output, or the latest.")
-@options.decoding_options
-@click.option("--seed", type=int, help="[default: 0]")
-@options.model_options
-def evaluate(
-    folder: str, untuned: bool, baseline: str | None, attributes: tuple[str, ...], **given: Any
-) -> None:
+@option("--attribute attributes", "NAME", "DIR is then a base model or its Hub id.", multiple=True)
+@options.measuring
+@option("--output", "DIR", "[default: a new folder in DIR/evaluations]")
+@option("--overwrite", bool, "Replace an evaluation in --output.")
+@option("--resume", bool, "Go on with an interrupted evaluation: --output, or the latest.")
+@options.decoding
+@options.seed
+@options.model
+def evaluate(folder: str, untuned: bool, baseline: str | None, attributes: Any, **given: Any) -> None:
     """Score a checkpoint or a baseline. Prints a table, and writes the summary, the samples and plots."""
-    described, reference = options.take_attribute_options(given), given.pop("reference")
+    described, reference = options.take(given, "bounds", "attribute_settings"), given.pop("reference")
     if not (baseline in (None, "all") or str(baseline).isdecimal()):
         raise CtrlkitError(f"Can't read --baseline {baseline}. Give all, or a prompt's number such as 3.")
     if attributes and not (baseline or untuned):
-        raise CtrlkitError(
-            "--attribute scores a model that has no training. Add --baseline all or --untuned."
-        )
-    if any(described.values()) and not attributes:
-        raise CtrlkitError(
-            "A checkpoint has its own bounds and settings. Leave them out, or add --attribute."
-        )
-    sweeps = options.numbers(given["sweep"], "NAME=LO:HI:STEP")
-    given["sweep"] = {name: sweep_values(*ends) for name, ends in sweeps.items()}
-    given["ranges"] = options.bounds(given["ranges"])
-    given["controls"] = options.assignments(given.pop("targets"), "--set NAME=VALUE")
-    columns, model_options = options.take_columns(given), options.take_model_options(given)
+        raise CtrlkitError("--attribute scores a model with no training. Add --baseline all or --untuned.")
+    if described and not attributes:
+        raise CtrlkitError("A checkpoint has its own bounds and settings. Omit them, or add --attribute.")
+    given["sweep"] = {name: sweep_values(*ends) for name, ends in given["sweep"].items()}
+    columns, model_options = options.take_columns(given), options.take(given, *options.FOR_MODEL)
     path = Path("runs") if attributes else locate(folder)
     manifest = None if attributes else read_manifest(path)
     home = Path() if manifest and is_hub_id(folder) else path
@@ -77,12 +62,10 @@ def evaluate(
         output = max((str(each.parent) for each in home.glob(f"evaluations/*/{UNFINISHED}")), default=None)
     output = output or str(home / "evaluations" / f"{datetime.now():%Y-%m-%d-%H%M%S}")
 
-    from ctrlkit.controlled import ControlledModel
     from ctrlkit.evaluation.baselines import base_with_dials, evaluate_baselines
-    from ctrlkit.evaluation.run import evaluate as run
 
     if manifest:
-        model = ControlledModel(manifest, path, **model_options)
+        model = ctrlkit.ControlledModel(manifest, path, **model_options)
     else:
         model = base_with_dials(folder, attributes, **described | model_options)
     chosen: dict[str, Any] = options.only_given(given) | {"columns": columns, "output": output}
@@ -92,5 +75,5 @@ def evaluate(
         reports = evaluate_baselines(model, wording=None if baseline == "all" else int(baseline), **chosen)
         click.echo("\n\n\n".join(map(str, reports.values())))
     else:
-        click.echo(run(model.untuned() if untuned else model, **chosen))
+        click.echo(ctrlkit.evaluate(model.untuned() if untuned else model, **chosen))
     click.echo(f"Wrote {output}.", err=True)

@@ -5,21 +5,19 @@ from typing import Any
 import click
 
 from ctrlkit.cli import options
+from ctrlkit.cli.options import option
 from ctrlkit.export.grid import DEFAULT_GRID
 from ctrlkit.export.plan import FORMATS, ExportPlan
 from ctrlkit.store import hub
-from ctrlkit.store.hub import locate
 
 
 @click.command()
 @click.argument("folder", metavar="DIR")
-@click.option(
-    "--to", type=click.Choice(list(FORMATS)), required=True, help="For transformers, or for llama.cpp."
-)
-@click.option("--output", metavar="PATH", required=True, help="A new folder for hf, or a file for gguf.")
-@click.option("--grid", type=int, help=f"The most tokens for each dial.  [default: {DEFAULT_GRID}]")
-@click.option("--dtype", help="float32, bfloat16 or float16.  [default: float32]")
-@click.option("--overwrite", is_flag=True, help="Replace an earlier export.")
+@option("--to", click.Choice(list(FORMATS)), "For transformers, or for llama.cpp.", required=True)
+@option("--output", "PATH", "A new folder for hf, or a file for gguf.", required=True)
+@option("--grid", int, f"The most tokens for each dial.  [default: {DEFAULT_GRID}]")
+@option("--dtype", str, "float32, bfloat16 or float16.  [default: float32]")
+@option("--overwrite", bool, "Replace an earlier export.")
 def export(folder: str, output: str, **given: Any) -> None:
     """Write a plain model for stock engines. Not for the feedback method."""
     plan = ExportPlan(folder, output, **options.only_given(given))
@@ -33,8 +31,8 @@ def export(folder: str, output: str, **given: Any) -> None:
 @click.command()
 @click.argument("folder", metavar="DIR")
 @click.argument("repo_id", metavar="OWNER/NAME")
-@click.option("--public", is_flag=True, help="Let anyone see it.  [default: private]")
-@click.option("--overwrite", is_flag=True, help="Commit to a repository that already holds files.")
+@option("--public", bool, "Let anyone see it.  [default: private]")
+@option("--overwrite", bool, "Commit to a repository that already holds files.")
 def push(folder: str, repo_id: str, public: bool, overwrite: bool) -> None:
     """Upload a checkpoint and its card to the Hugging Face Hub."""
-    click.echo(hub.push(locate(folder), repo_id, private=not public, overwrite=overwrite))
+    click.echo(hub.push(hub.locate(folder), repo_id, private=not public, overwrite=overwrite))

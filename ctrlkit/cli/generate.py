@@ -7,6 +7,7 @@ import click
 
 import ctrlkit
 from ctrlkit.cli import options
+from ctrlkit.cli.options import option
 from ctrlkit.core.request import Request
 from ctrlkit.data.batch import Batch
 from ctrlkit.errors import CtrlkitError
@@ -17,39 +18,34 @@ from ctrlkit.store.manifest import read_manifest
 @click.command()
 @click.argument("folder", metavar="DIR")
 @click.argument("prompt", required=False)
-@options.set_option
-@click.option("--system", metavar="TEXT", help="A system message for PROMPT.")
-@click.option("--input", "source", metavar="FILE", help="Rows of prompts and controls, in place of PROMPT.")
-@options.column_options
-@click.option(
-    "--output", metavar="FILE", help="For --input's results: JSON lines, .csv or .tsv.  [default: stdout]"
-)
-@click.option("--overwrite", is_flag=True, help="Replace --output if it exists.")
-@click.option("--resume", is_flag=True, help="Go on with an interrupted --output.")
-@click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
-@options.decoding_options
-@click.option("--seed", type=int, help="Makes sampling repeatable.")
-@options.model_options
-def generate(
-    folder: str, prompt: str | None, system: str | None, source: str | None, as_json: bool, **given: Any
-) -> None:
+@options.controls
+@option("--system", "TEXT", "A system message for PROMPT.")
+@option("--input source", "FILE", "Rows of prompts and controls, in place of PROMPT.")
+@options.columns
+@option("--output", "FILE", "For --input's results: JSON lines, .csv or .tsv.  [default: stdout]")
+@option("--overwrite", bool, "Replace --output if it exists.")
+@option("--resume", bool, "Go on with an interrupted --output.")
+@option("--json as_json", bool, "Print the whole result as JSON.")
+@options.decoding
+@option("--seed", int, "Makes sampling repeatable.")
+@options.model
+def generate(folder: str, prompt: str | None, source: str | None, as_json: bool, **given: Any) -> None:
     """Answer PROMPT ('-' reads it from stdin) with the dials set."""
-    batching = {key: given.pop(key) for key in ("output", "overwrite", "resume", "split")}
+    system, batching = given.pop("system"), options.take(given, "output", "overwrite", "resume", "split")
     if (prompt is None) == (source is None):
         raise CtrlkitError("Give either a prompt or --input FILE.")
-    if source is None and batching["output"] is not None:
+    if source is None and "output" in batching:
         raise CtrlkitError("--output goes with --input. For one prompt, redirect stdout.")
-    if batching["resume"] and batching["output"] is None:
+    if "resume" in batching and "output" not in batching:
         raise CtrlkitError("--resume goes on with a file of results. Give the --output that it had.")
     if source is not None and system is not None:
         raise CtrlkitError("--system goes with one prompt. In a file, give each row a `system` column.")
-    controls = options.assignments(given.pop("targets"), "--set NAME=VALUE")
-    columns, model_options = options.take_columns(given), options.take_model_options(given)
-    template = Request("", controls, **options.only_given(given))
+    columns, model_options = options.take_columns(given), options.take(given, *options.FOR_MODEL)
+    template = Request("", **options.only_given(given))
     # Checked before torch is imported, so that a slip is reported at once.
     path = locate(folder)
     manifest = read_manifest(path)
-    manifest.goals(controls, template.clamp)
+    manifest.goals(template.controls, template.clamp)
 
     if source is not None:
         batch = Batch(manifest, path, source, template, columns=columns, **batching)

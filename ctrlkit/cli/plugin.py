@@ -1,12 +1,14 @@
 """`ctrlkit plugin new` and `ctrlkit plugin check`."""
 
 import shlex
+from typing import Any
 
 import click
 
 from ctrlkit.authoring import check_installed
 from ctrlkit.authoring.scaffold import attribute_name, new_plugin
-from ctrlkit.cli.options import attribute_settings, setting_option
+from ctrlkit.cli import options
+from ctrlkit.cli.options import option
 
 
 @click.group()
@@ -16,7 +18,7 @@ def plugin() -> None:
 
 @plugin.command()
 @click.argument("name")
-@click.option("--output", metavar="DIR", help="A new or empty folder.  [default: ctrlkit-NAME]")
+@option("--output", "DIR", "A new or empty folder.  [default: ctrlkit-NAME]")
 def new(name: str, output: str | None) -> None:
     """Write a plugin package for the attribute NAME. Prints its folder."""
     folder = new_plugin(name, output)
@@ -31,13 +33,13 @@ def new(name: str, output: str | None) -> None:
 
 @plugin.command()
 @click.argument("name")
-@setting_option
-def check(name: str, settings: tuple[str, ...]) -> None:
+@options.settings
+def check(name: str, attribute_settings: dict[str, Any]) -> None:
     """Test an installed attribute against the contract.
 
     NAME is an attribute, or a distribution whose attributes are all tested. Exits with 1 if a check fails.
     """
-    reports = check_installed(name, attribute_settings(settings))
+    reports = check_installed(name, attribute_settings)
     click.echo("\n\n".join(map(str, reports)))
     if not all(report.passed for report in reports):
         raise SystemExit(1)

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+import ctrlkit
 from ctrlkit.cli import options
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.serving.settings import Settings
@@ -21,10 +22,10 @@ from ctrlkit.store.manifest import read_manifest
 @click.option("--max-body-bytes", default=Settings.max_body_bytes, help="The largest request.")
 @click.option("--max-prompt-tokens", default=Settings.max_prompt_tokens, help="The longest prompt.")
 @click.option("--max-queue", default=Settings.max_queue, help="Requests that may wait for a full batch.")
-@options.model_options
+@options.model
 def serve(folder: str, **given: Any) -> None:
     """Serve a checkpoint: an OpenAI-compatible API, and a page with sliders."""
-    model_options = options.take_model_options(given)
+    model_options = options.take(given, *options.FOR_MODEL)
     # Checked before torch is imported, so that a slip is reported at once.
     settings = Settings(**given)
     if not (find_spec("fastapi") and find_spec("uvicorn")):
@@ -32,7 +33,6 @@ def serve(folder: str, **given: Any) -> None:
     path = locate(folder)
     manifest = read_manifest(path)
 
-    from ctrlkit.controlled import ControlledModel
     from ctrlkit.serving.server import Server
 
-    Server(ControlledModel(manifest, path, **model_options), settings).run()
+    Server(ctrlkit.ControlledModel(manifest, path, **model_options), settings).run()

@@ -1,4 +1,4 @@
-"""`ctrlkit train`."""
+"""`ctrlkit train` and `ctrlkit sweep`."""
 
 import gc
 import shlex
@@ -10,6 +10,8 @@ import click
 
 import ctrlkit
 from ctrlkit.cli import options
+from ctrlkit.cli.options import SOURCE, option
+from ctrlkit.core.request import MODES
 from ctrlkit.data.rows import Columns
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.store.card import example_value
@@ -20,45 +22,41 @@ from ctrlkit.training.settings import TrainingSettings
 from ctrlkit.training.subset import as_records
 
 _GRACE_SECONDS = 15
+training_options = options.together(
+    option("--attribute attributes", "NAME", "Repeat for several dials.", multiple=True),
+    option("--model", "ID", "A Hub id or a folder.  [default: SmolLM2-135M-Instruct]"),
+    option("--recipe", "FILE", "A YAML file of settings. Options given here win over it."),
+    option("--method", click.Choice(METHODS), "[default: feedback]"),
+    option("--full", bool, "Train every weight instead of a LoRA adapter."),
+    options.measuring,
+    options.seed,
+    options.hardware,
+    option("--reference", "ID", "The model that judges endings, or 'none'."),
+)
 
 
 @click.command()
-@click.option("--attribute", "attributes", multiple=True, metavar="NAME", help="Repeat for several dials.")
-@click.option("--model", metavar="ID", help="A Hub id or a folder.  [default: SmolLM2-135M-Instruct]")
-@click.option("--data", metavar="FILE_OR_HUB_ID", help="[default: the built-in starter set]")
-@click.option("--output", metavar="DIR", help="[default: runs/NAME]")
-@click.option("--recipe", metavar="FILE", help="A YAML file of settings. Options given here win over it.")
-@click.option("--method", type=click.Choice(METHODS), help="[default: feedback]")
-@options.bounds_option
-@options.setting_option
-@click.option(
-    "--label-column", "label_columns", multiple=True, metavar="NAME", help="A column to use as a dial."
-)
-@options.column_options
-@click.option("--full", is_flag=True, help="Train every weight instead of a LoRA adapter.")
-@click.option("--epochs", type=float, help="[default: 1 of your data, or up to 4 if it is little]")
-@click.option("--max-steps", type=int, help="Train for exactly this many steps.")
-@click.option("--batch-size", type=int, help="In each process.  [default: 4]")
-@click.option("--gradient-accumulation", type=int, help="[default: 1]")
-@click.option("--gradient-checkpointing", is_flag=True, help="Use less memory and more time.")
-@click.option("--zero-stage", type=int, help="2 or 3: shard over a launcher's processes with DeepSpeed.")
-@click.option("--learning-rate", type=float, help="For the adapter or the weights.")
-@click.option("--max-rows", type=int, help="Use a random subset of the data.")
-@click.option("--max-length", type=int, help="Drop rows with more tokens.  [default: 2048]")
-@click.option("--seed", type=int, help="[default: 0]")
-@options.hardware_options
-@click.option("--save-steps", type=int, help="Steps between checkpoints.  [default: 50]")
-@click.option(
-    "--report-to", multiple=True, metavar="LOGGER", help="A Trainer logger: tensorboard, wandb, ..."
-)
-@click.option("--eval-prompts", type=int, help="Size of the closing evaluation, 0 for none.  [default: 32]")
-@click.option("--reference", metavar="ID", help="The model that judges its endings, or 'none'.")
-@click.option("--resume", is_flag=True, help="Go on with an interrupted run.")
-@click.option("--overwrite", is_flag=True, help="Replace an existing run, once the new one has finished.")
+@training_options
+@option("--data", SOURCE, "[default: the built-in starter set]")
+@option("--output", "DIR", "[default: runs/NAME]")
+@option("--label-column label_columns", "NAME", "A column to use as a dial.", multiple=True)
+@option("--epochs", float, "[default: 1 of your data, or up to 4 if it is little]")
+@option("--max-steps", int, "Train for exactly this many steps.")
+@option("--batch-size", int, "In each process.  [default: 4]")
+@option("--gradient-accumulation", int, "[default: 1]")
+@option("--gradient-checkpointing", bool, "Use less memory and more time.")
+@option("--zero-stage", int, "2 or 3: shard over a launcher's processes with DeepSpeed.")
+@option("--learning-rate", float, "For the adapter or the weights.")
+@option("--max-rows", int, "Use a random subset of the data.")
+@option("--max-length", int, "Drop rows with more tokens.  [default: 2048]")
+@option("--save-steps", int, "Steps between checkpoints.  [default: 50]")
+@option("--report-to", "LOGGER", "A Trainer logger: tensorboard, wandb, ...", multiple=True)
+@option("--eval-prompts", int, "Size of the closing evaluation, 0 for none.  [default: 32]")
+@option("--resume", bool, "Go on with an interrupted run.")
+@option("--overwrite", bool, "Replace an existing run, once the new one has finished.")
 def train(recipe: str | None, **given: Any) -> None:
     """Fine-tune a model with one dial for each attribute."""
     try:
-        given |= options.take_attribute_options(given)
         chosen = TrainingSettings.create(recipe, **options.only_given(given))
         plan = plan_training(chosen, recipe, hold_out=chosen.eval_prompts)
 
@@ -99,6 +97,28 @@ def _evaluate_briefly(folder: Path, plan: TrainingPlan) -> None:
         except CtrlkitError as error:
             click.echo(f"The model is saved, but its evaluation couldn't run. {error}", err=True)
     targets = " ".join(f"--set {name}={example_value(dial)}" for name, dial in model.dials.items())
-    click.echo(
-        f'\nNext:\n  ctrlkit generate {shlex.quote(str(folder))} "Why is the sky blue?" {targets}', err=True
-    )
+    command = f'ctrlkit generate {shlex.quote(str(folder))} "Why is the sky blue?" {targets}'
+    click.echo(f"\nNext:\n  {command}", err=True)
+
+
+def _numbers(context: click.Context, parameter: click.Parameter, text: str | None) -> list[float] | None:
+    return None if text is None else [click.FLOAT(part, parameter, context) for part in text.split(",")]
+
+
+@click.command()
+@training_options
+@option("--data", SOURCE, "The training data, never the set that you report.")
+@option("--epochs", "N,N,...", "[default: 3,5,7]", callback=_numbers)
+@option("--learning-rates", "R,R,...", "[default: 5e-6,1e-5,5e-5,1e-4]", callback=_numbers)
+@option("--rows", int, "Rows to train on.  [default: 10000]")
+@option("--selection-rows", int, "Other rows to score each trial on.  [default: 200]")
+@option("--metric", str, "mae, cpr, cpr@0.05 or cpr@0.1.  [default: mae]")
+@option("--decoding", click.Choice(MODES), "[default: plain]")
+@option("--launcher", "COMMAND", "Trains each trial: 'torchrun --nproc-per-node 8 -m ctrlkit'.")
+@option("--discard-models", bool, "Delete each trial's weights once it is scored.")
+@option("--output", "DIR", "[default: runs/sweep]")
+def sweep(**given: Any) -> None:
+    """Search over epochs and learning rate on a subset of the data. Run it again to resume."""
+    found = ctrlkit.sweep(**options.only_given(given))
+    click.echo(found)
+    click.echo(f"\nNext:\n  ctrlkit train --recipe {shlex.quote(str(found.folder / 'best.yaml'))}", err=True)

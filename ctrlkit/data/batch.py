@@ -15,7 +15,7 @@ from ctrlkit.data.answers import answer_each, failure
 from ctrlkit.data.reading import Source, read_rows
 from ctrlkit.data.requests import row_request, with_columns
 from ctrlkit.data.rows import Columns
-from ctrlkit.errors import CtrlkitError, at_row
+from ctrlkit.errors import at_row, explaining
 from ctrlkit.store.lines import DELIMITERS, Journal, cell, read_lines, write_lines, write_table
 from ctrlkit.store.manifest import Manifest
 from ctrlkit.store.output import FILE, Identity, Output, digest
@@ -49,7 +49,7 @@ class Batch:
         if output is not None:
             self._output = Output(output, kind, inputs=inputs, overwrite=overwrite, resume=resume)
             self._output.check()
-        self._rows = read_rows(source, columns or Columns(), split=split, need="prompt", extras=True)
+        self._rows = read_rows(source, columns, split=split, need="prompt", extras=True)
         self._names = [dial.name for dial in manifest.dials]
         self._requests: list[Request] = []
         self._goals: list[list[Goal]] = []
@@ -91,15 +91,13 @@ class Batch:
         return sum("error" in record for record in records)
 
     def _records(self, model: "ControlledModel", journal: Journal) -> Iterator[Record]:
-        outcomes, missed = answer_each(model, self._requests, journal), 0
-        for outcome, row, request, goals in zip(
-            outcomes, self._rows, self._requests, self._goals, strict=True
-        ):
-            if not isinstance(outcome, Result):
-                logger.warning("Row %d: %s", row.number, outcome)
-            result = outcome if isinstance(outcome, Result) else failure(self._names, request, goals, outcome)
+        missed = 0
+        for i, result in enumerate(answer_each(model, self._requests, journal)):
+            if not isinstance(result, Result):
+                logger.warning("Row %d: %s", self._rows[i].number, result)
+                result = failure(self._names, self._requests[i], self._goals[i], result)
             missed += bool(result.missed)
-            yield with_columns(result.to_dict(), row, self._names)
+            yield with_columns(result.to_dict(), self._rows[i], self._names)
         modes = " or ".join(sorted({request.decoding for request in self._requests}))
         logger.info("Answered %d rows in %s mode. %d missed a target.", len(self._rows), modes, missed)
 
@@ -116,13 +114,11 @@ def _flat(record: Record) -> Record:
 
 
 def _read_back(path: Path) -> Sequence[Record]:
-    try:
+    with explaining(f"{path} holds no results to resume", "Choose another --output."):
         if path.suffix.lower() not in DELIMITERS:
             return [_flat(record) for record in read_lines(path)]
         with path.open(encoding="utf-8-sig", newline="") as file:
             return list(csv.DictReader(file, delimiter=DELIMITERS[path.suffix.lower()]))
-    except (ValueError, AttributeError, TypeError, csv.Error):
-        raise CtrlkitError(f"{path} holds no results to resume. Choose another --output.") from None
 
 
 def _identity(path: Path) -> Identity:

@@ -14,11 +14,11 @@ from ctrlkit.attributes.protocol import Attribute
 from ctrlkit.attributes.registry import get_gauges
 from ctrlkit.controlled import ControlledModel
 from ctrlkit.core.defaults import DEFAULT_MODEL
-from ctrlkit.core.dial import Dial, plain_number
-from ctrlkit.core.messages import as_prompt, user_text
+from ctrlkit.core.messages import user_text
 from ctrlkit.core.request import Request, Result
 from ctrlkit.data.answers import answer_each
 from ctrlkit.data.balancing import contrasting
+from ctrlkit.data.measuring import answer_text, as_record, measure_rows
 from ctrlkit.data.reading import Source, read_rows
 from ctrlkit.data.rows import Columns, Row
 from ctrlkit.errors import CtrlkitError
@@ -28,16 +28,7 @@ from ctrlkit.store.output import Output, digest
 logger = logging.getLogger(__name__)
 
 # A model's usual answers are much alike, so each sample is nudged another way. Rows keep the bare prompt.
-_NUDGES = (
-    "",
-    "Answer in one short sentence.",
-    "Answer in simple words, for a young child.",
-    "Answer briefly and formally, as an expert would.",
-    "Answer in a few cheerful sentences.",
-    "Answer in a few critical sentences.",
-    "Answer in one detailed paragraph.",
-    "Answer with a short list.",
-)
+_NUDGES = ["", *Path(__file__).with_name("nudges.txt").read_text("utf-8").splitlines()]
 
 
 def bootstrap(
@@ -67,8 +58,7 @@ def bootstrap(
         raise CtrlkitError(f"Can't keep {keep} of {samples} samples. Keep at least 1, of at most 1,024.")
     gauges, bounds = get_gauges(attributes, attribute_settings), bounds or {}
     check_new_bounds(bounds, [gauge.name for gauge in gauges])
-    dials = [Dial(g.name, bounds.get(g.name, g.bounds), g.bounds, gauge=g) for g in gauges]
-    rows = read_rows(prompts, columns or Columns(), split=split, need="prompt")
+    rows = read_rows(prompts, columns, split=split, need="prompt")
     template = Request("", decoding="single-pass", temperature=temperature, top_p=0.9, max_tokens=max_tokens)
     requests = [
         replace(template, prompt=_nudged(row, i), seed=(seed * len(rows) + index) * samples + i)
@@ -79,13 +69,14 @@ def bootstrap(
         base = ControlledModel.from_base(model, **model_options)
         outcomes = answer_each(base, requests, Journal(place.work / "answers.jsonl"))
         texts = _finished_texts(outcomes, rows, samples)
-        kept = _select(rows, texts, samples, keep, dials)
+        found = {(i // samples, text): Row(rows[i // samples].messages, text) for i, text in enumerate(texts)}
+        kept = _select({key: row for key, row in found.items() if answer_text(row)}, keep, gauges, bounds)
         with place.publishing() as ready:
             write_lines(ready, kept)
     logger.info("Kept %d of %d model-written answers in %s.", len(kept), len(texts), output)
-    for dial in dials:
-        values = [record[dial.name] for record in kept]
-        logger.info("  %s covers %g to %g.", dial.name, min(values), max(values))
+    for gauge in gauges:
+        values = [record[gauge.name] for record in kept]
+        logger.info("  %s covers %g to %g.", gauge.name, min(values), max(values))
     return place.path
 
 
@@ -104,36 +95,23 @@ def _finished_texts(outcomes: Iterable[Result | CtrlkitError], rows: list[Row], 
             failed.setdefault(index // samples, f"Row {rows[index // samples].number}: {outcome}")
         texts.append(outcome.text if isinstance(outcome, Result) and outcome.finish_reason == "stop" else "")
     if failed:
-        logger.warning(
-            "%d of %d prompts couldn't be answered. %s", len(failed), len(rows), failed[min(failed)]
-        )
+        first = failed[min(failed)]
+        logger.warning("%d of %d prompts couldn't be answered. %s", len(failed), len(rows), first)
     if cut:
         logger.info("Dropped %d answers that didn't finish within --max-tokens.", cut)
     return texts
 
 
 def _select(
-    rows: list[Row], texts: list[str], samples: int, keep: int, dials: list[Dial]
+    candidates: Mapping[tuple[int, str], Row], keep: int, gauges: list[Gauge], bounds: Mapping[str, Any]
 ) -> list[dict[str, Any]]:
-    candidates = list({(i // samples, text): None for i, text in enumerate(texts) if text})
-    answers, prompts = [text for _, text in candidates], [user_text(rows[i].messages) for i, _ in candidates]
-    gauges: list[Gauge] = [dial.gauge for dial in dials if dial.gauge]
-    values = np.array([gauge.measure_all(answers, prompts) for gauge in gauges], dtype=float).T
-    lower, upper = np.array([dial.bounds for dial in dials]).T
+    """`candidates` are by their prompt's index and their text, so that a repeated answer counts once."""
+    rows, groups = list(candidates.values()), [index for index, _ in candidates]
+    measured = measure_rows(rows, gauges)
+    values = np.array([[each[gauge.name] for each in measured] for gauge in gauges], dtype=float).T
+    lower, upper = np.array([bounds.get(gauge.name, gauge.bounds) for gauge in gauges]).T
     positions = (values - lower) / (upper - lower)
-    usable = np.flatnonzero(((positions >= 0) & (positions <= 1)).all(axis=1))
-    if not len(usable):
-        raise CtrlkitError(
-            "No sample was finished and inside the bounds. Widen --bounds, or raise --max-tokens."
-        )
-    chosen = usable[contrasting(positions[usable], [candidates[i][0] for i in usable], keep)]
-    records = []
-    for i in chosen:
-        prompt, answer = as_prompt(rows[candidates[i][0]].messages), answers[i]
-        text: dict[str, Any] = {"instruction": prompt, "answer": answer}
-        if not isinstance(prompt, str):
-            text = {"messages": [*rows[candidates[i][0]].messages, {"role": "assistant", "content": answer}]}
-        records.append(
-            text | {dial.name: plain_number(float(v)) for dial, v in zip(dials, values[i], strict=True)}
-        )
-    return records
+    if not len(usable := np.flatnonzero(((positions >= 0) & (positions <= 1)).all(axis=1))):
+        raise CtrlkitError("No sample finished inside the bounds. Widen --bounds, or raise --max-tokens.")
+    chosen = usable[contrasting(positions[usable], [groups[i] for i in usable], keep)]
+    return [as_record(rows[i]) | measured[i] for i in chosen]

@@ -16,6 +16,7 @@ from ctrlkit.data.measuring import answer_text, measure_rows
 from ctrlkit.data.rows import Row
 from ctrlkit.errors import CtrlkitError, at_row
 
+Bounds = Mapping[str, tuple[float, float]]
 _SAMPLE = 32
 _MAX_STEPS_IN_A_COUNT = 100_000
 
@@ -46,7 +47,7 @@ def build_corpus(
     rows: Sequence[Row],
     gauges: Sequence[Gauge],
     labels: Sequence[str],
-    bounds: Mapping[str, tuple[float, float]],
+    bounds: Bounds,
     encoder: ChatEncoder,
     max_length: int,
 ) -> Corpus:
@@ -89,12 +90,9 @@ def build_corpus(
     return Corpus(kept, tuple(dials), dict(dropped), longest)
 
 
-def _out_of_bounds(
-    values: Mapping[str, float | None], limits: Mapping[str, tuple[float, float]]
-) -> str | None:
+def _out_of_bounds(values: Mapping[str, float | None], limits: Bounds) -> str | None:
     for name, (lower, upper) in limits.items():
-        value = values.get(name)
-        if value is None:
+        if (value := values.get(name)) is None:
             return f"{name} has no value"
         if not lower <= value <= upper:
             return f"{name} is outside {range_text(lower, upper)}"

@@ -75,9 +75,8 @@ def _encoding(head: bytes) -> str:
     likely = [each["encoding"] for each in guesses if each["confidence"] >= 0.8 * guesses[0]["confidence"]]
     found = next((each for each in likely if each in _ENCODINGS), "utf-8")
     # One damaged byte makes UTF-8 pass for Windows-1252, which would garble its accents and quotes.
-    return (
-        "utf-8" if found == "cp1252" and re.search(rb"\xc3[\xa0-\xbf]|\xe2\x80[\x90-\xa6]", head) else found
-    )
+    damaged = found == "cp1252" and re.search(rb"\xc3[\xa0-\xbf]|\xe2\x80[\x90-\xa6]", head)
+    return "utf-8" if damaged else found
 
 
 def _json_values(name: str, lines: Iterator[str]) -> Iterator[tuple[int, Any]]:

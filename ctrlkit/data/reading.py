@@ -20,18 +20,18 @@ Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 TABLE_ROWS = 1000
 # A file's ending is letters only, since Hub names often end in a version such as "-2.5".
 _HUB_ID = re.compile(r"(\w[\w.-]*)/(?!.*\.[A-Za-z][A-Za-z]+$)\w[\w.-]*", re.ASCII)
-_USUAL_COLUMNS = Columns()
 
 
 def read_rows(
     source: Source,
-    columns: Columns = _USUAL_COLUMNS,
+    columns: Columns | None = None,
     *,
     split: str | None = None,
     need: Need = "both",
     extras: bool = False,
 ) -> list[Row]:
     """Every row of `source`, in order. `need` says which of prompt and answer it must have."""
+    columns = columns or Columns()
     table = next(iter(Reader(source, split, scope_of(columns, need, extras=extras))))
     return list(map(Shape(table, columns, need, extras).row, table.records))
 

@@ -1,7 +1,6 @@
 """What a row's other columns ask for: one named after a dial or an option sets it, and the rest come back."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -9,6 +8,7 @@ from typing import Any
 
 from ctrlkit.core.messages import as_prompt
 from ctrlkit.core.request import Request, Result
+from ctrlkit.data.records import plain_name
 from ctrlkit.data.rows import Row
 from ctrlkit.errors import CtrlkitError
 
@@ -27,24 +27,20 @@ def row_request(row: Row, index: int, template: Request, dials: Sequence[str]) -
 
 def named_cells(row: Row, names: Sequence[str]) -> dict[str, Any]:
     """The values of the columns with these names. An empty cell sets nothing."""
-    cells = {_key(column): value for column, value in row.extras.items()}
-    return {name: value for name in names if (value := _value(cells.get(_key(name)))) not in (None, "")}
+    cells = {plain_name(column): value for column, value in row.extras.items()}
+    return {name: v for name in names if (v := _value(cells.get(plain_name(name)))) not in (None, "")}
 
 
 def with_columns(record: Mapping[str, Any], row: Row, dials: Sequence[str]) -> dict[str, Any]:
     """A result after its row's columns. One that has a result field's name becomes `input_NAME`."""
-    targets, cells = set(map(_key, dials)), {}
+    targets, cells = set(map(plain_name, dials)), {}
     for column, value in row.extras.items():
         name = column
         while name in _RESULT_KEYS or (name != column and name in row.extras):
             name = f"input_{name}"
-        if _key(column) not in targets:
+        if plain_name(column) not in targets:
             cells[name] = value
     return cells | dict(record)
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 
 def _value(cell: Any) -> Any:

@@ -32,10 +32,9 @@ class Shape:
     def __init__(self, table: Table, columns: Columns, need: Need, extras: bool = False) -> None:
         self.table, self.need = table, need
         self.labels = {label: self._named(label)[0] for label in columns.labels}
-        self.prompts, self.answers, self.contexts = map(
-            self._named, (columns.prompt, columns.answer, columns.context)
-        )
-        self.prompt_is_named = bool(self.prompts)
+        named = columns.prompt, columns.answer, columns.context
+        self.prompts, self.answers, self.contexts = map(self._named, named)
+        self.prompt_is_named, self.answer_is_named = bool(self.prompts), bool(self.answers)
         taken = {*self.prompts, *self.answers, *self.contexts, *self.labels.values()}
 
         def usual(*names: str) -> list[str]:
@@ -46,7 +45,6 @@ class Shape:
         taken.update(self.prompts)
         self.contexts = self.contexts or usual(*CONTEXTS)
         self.systems, self.controls = usual(*SYSTEMS), usual("controls")
-        self.answer_is_named = bool(self.answers)
         self.answers = self.answers or usual(*ANSWERS)
         if not self.answers and not self.conversations:
             self.answers = usual(*CONVERSATIONS) or usual("text")

@@ -39,48 +39,27 @@ _PAGE_HEADERS = {
 
 
 def create_app(model: ControlledModel, decoder: Decoder, settings: Settings) -> FastAPI:
-    routes = _Routes(model, decoder, settings)
-    handlers: dict[Any, Any] = {ApiError: _refuse, HTTPException: _refuse_route, Exception: _fail}
-    # FastAPI's own documentation pages load their scripts from the network.
-    app = FastAPI(openapi_url=None, exception_handlers=handlers)
-    app.add_middleware(Guard, api_key=settings.api_key, keyless_paths={"/health", *_PAGE})
-    app.add_route("/v1/chat/completions", routes.complete, ["POST"])
-    app.add_route("/v1/models", routes.models)
-    app.add_route("/v1/models/{name:path}", routes.model)
-    app.add_route("/health", routes.health)
-    for path in _PAGE:
-        app.add_route(path, _page)
-    return app
+    name = settings.name or (model.folder or Path(model.manifest.base_model)).resolve().name
+    record = model_record(name, model.manifest)
+    # The event loop holds its tasks only weakly.
+    watchers: set[asyncio.Task[None]] = set()
 
-
-class _Routes:
-    def __init__(self, model: ControlledModel, decoder: Decoder, settings: Settings) -> None:
-        self._model, self._decoder, self._settings = model, decoder, settings
-        self._name = settings.name or (model.folder or Path(model.manifest.base_model)).resolve().name
-        self._record = model_record(self._name, model.manifest)
-        # The event loop holds its tasks only weakly.
-        self._watchers: set[asyncio.Task[None]] = set()
-
-    async def health(self, request: Request) -> Response:
-        running, waiting = len(self._decoder.running), len(self._decoder.waiting)
+    async def health(request: Request) -> Response:
+        running, waiting = len(decoder.running), len(decoder.waiting)
         return JSONResponse({"status": "ok", "running": running, "waiting": waiting})
 
-    async def models(self, request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [self._record]})
+    async def describe(request: Request) -> Response:
+        _check_name(asked := request.path_params.get("name"), name)
+        return JSONResponse({"object": "list", "data": [record]} if asked is None else record)
 
-    async def model(self, request: Request) -> Response:
-        self._check_name(request.path_params["name"])
-        return JSONResponse(self._record)
+    async def complete(request: Request) -> Response:
+        parameters = read_parameters(await _read_body(request, settings.max_body_bytes))
+        _check_name(parameters.model, name)
+        answer = decoder.submit(make_job(parameters, model, settings.max_prompt_tokens))
+        watchers.add(watcher := asyncio.create_task(_cancel_when_gone(request, decoder, answer)))
+        watcher.add_done_callback(watchers.discard)
 
-    async def complete(self, request: Request) -> Response:
-        parameters = read_parameters(await _read_body(request, self._settings.max_body_bytes))
-        self._check_name(parameters.model)
-        answer = self._decoder.submit(make_job(parameters, self._model, self._settings.max_prompt_tokens))
-        watcher = asyncio.create_task(self._cancel_when_gone(request, answer))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
-
-        reply = Reply(self._name, parameters.stream_options.include_usage)
+        reply = Reply(name, parameters.stream_options.include_usage)
         if parameters.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             events = _events(answer, reply, parameters.user)
@@ -90,21 +69,35 @@ class _Routes:
         _log(reply, parameters.user, outcome)
         return JSONResponse(reply.whole(outcome)) if isinstance(outcome, Result) else outcome.response()
 
-    async def _cancel_when_gone(self, request: Request, answer: Answer) -> None:
-        """After the body, the only message left is that the client has gone or the response is over."""
-        await request.receive()
-        self._decoder.cancel(answer)
+    handlers: dict[Any, Any] = dict.fromkeys((ApiError, HTTPException, Exception), _refuse)
+    # FastAPI's own documentation pages load their scripts from the network.
+    app = FastAPI(openapi_url=None, exception_handlers=handlers)
+    app.add_middleware(Guard, api_key=settings.api_key, keyless_paths={"/health", *_PAGE})
+    app.add_route("/v1/chat/completions", complete, ["POST"])
+    app.add_route("/v1/models", describe)
+    app.add_route("/v1/models/{name:path}", describe)
+    app.add_route("/health", health)
+    for path in _PAGE:
+        app.add_route(path, _page)
+    return app
 
-    def _check_name(self, name: str | None) -> None:
-        if name not in (None, self._name, ANY_MODEL):
-            message = f"This server's model is '{self._name}'. Ask for that, or for '{ANY_MODEL}'."
-            raise ApiError(404, "model_not_found", message, "model")
+
+async def _cancel_when_gone(request: Request, decoder: Decoder, answer: Answer) -> None:
+    """After the body, the only message left is that the client has gone or the response is over."""
+    await request.receive()
+    decoder.cancel(answer)
+
+
+def _check_name(asked: str | None, name: str) -> None:
+    if asked not in (None, name, ANY_MODEL):
+        message = f"This server's model is '{name}'. Ask for that, or for '{ANY_MODEL}'."
+        raise ApiError(404, "model_not_found", message, "model")
 
 
 async def _events(answer: Answer, reply: Reply, user: str | None) -> AsyncIterator[str]:
-    yield reply.opening()
+    yield reply.piece(role="assistant", content="")
     while isinstance(outcome := await answer.get(), str):
-        yield reply.piece(outcome)
+        yield reply.piece(content=outcome)
     _log(reply, user, outcome)
     yield reply.closing(outcome) if isinstance(outcome, Result) else event(outcome.record())
 
@@ -135,15 +128,11 @@ async def _page(request: Request) -> Response:
     return Response(content, headers=_PAGE_HEADERS, media_type=kind)
 
 
-async def _refuse(request: Request, error: ApiError) -> Response:
-    return error.response()
-
-
-async def _fail(request: Request, error: Exception) -> Response:
-    return ApiError(500, "internal_error", "The request failed. See the server's log.").response()
-
-
-async def _refuse_route(request: Request, error: HTTPException) -> Response:
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, ApiError):
+        return error.response()
+    if not isinstance(error, HTTPException):
+        return ApiError(500, "internal_error", "The request failed. See the server's log.").response()
     message = f"{error.detail}. This server has POST /v1/chat/completions, GET /v1/models and GET /health."
     response = ApiError(error.status_code, "unknown_route", message).response()
     response.headers.update(error.headers or {})

@@ -69,11 +69,8 @@ class Reply:
         body = {"object": "chat.completion", "choices": choices, "usage": _usage(result)}
         return self._head | body | _outcome(result)
 
-    def opening(self) -> str:
-        return self._chunk([_choice(None, delta={"role": "assistant", "content": ""})])
-
-    def piece(self, text: str) -> str:
-        return self._chunk([_choice(None, delta={"content": text})])
+    def piece(self, **delta: str) -> str:
+        return self._chunk([_choice(None, delta=delta)])
 
     def closing(self, result: Result) -> str:
         # The usage chunk repeats the outcome, so that the last chunk always has it.
@@ -96,11 +93,8 @@ def _choice(finish_reason: str | None, **content: Record) -> Record:
 
 
 def _usage(result: Result) -> Record:
-    return {
-        "prompt_tokens": result.prompt_tokens,
-        "completion_tokens": result.tokens_kept,
-        "total_tokens": result.prompt_tokens + result.tokens_kept,
-    }
+    prompt, kept = result.prompt_tokens, result.tokens_kept
+    return {"prompt_tokens": prompt, "completion_tokens": kept, "total_tokens": prompt + kept}
 
 
 def _outcome(result: Result) -> Record:

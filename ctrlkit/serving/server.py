@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 import uvicorn
 
 from ctrlkit.controlled import ControlledModel
-from ctrlkit.errors import CtrlkitError
+from ctrlkit.errors import explaining
 from ctrlkit.serving.app import create_app
 from ctrlkit.serving.decoder import Decoder
 from ctrlkit.serving.settings import Settings
@@ -47,14 +47,9 @@ class Server:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
-    except OSError as error:
-        raise CtrlkitError(
-            f"Can't listen on {host}, port {port}: {error.strerror}. Choose another --port or --host."
-        ) from error
+    with explaining(f"Can't listen on {host}, port {port}", "Choose another --port or --host.", OSError):
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
     # Connections inherit this. Without it, a small piece of a stream can wait for the one before it.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -97,10 +97,8 @@ class Output:
     def check_same(self, saved: Identity, identity: Identity) -> None:
         if changed := differences(saved, identity):
             afresh = "" if self.overwrite else "start afresh with --overwrite, "
-            raise CtrlkitError(
-                f"Can't resume {self.path}: it was started with different {changed}. "
-                f"Repeat the original command, {afresh}or choose {self._another}."
-            )
+            cause = f"Can't resume {self.path}: it was started with different {changed}"
+            raise self._refusal(cause, f"Repeat the original command, {afresh}or choose")
 
     @contextmanager
     def writing(self, path: Path) -> Iterator[Path]:
@@ -135,7 +133,7 @@ class Output:
     def _locked(self) -> Iterator[None]:
         if self._real.exists() and not (self._real.is_dir() if self.kind.marker else self._real.is_file()):
             wanted = "a folder" if self.kind.marker else self.kind.noun
-            raise CtrlkitError(f"{self.path} already exists and isn't {wanted}. Choose {self._another}.")
+            raise self._refusal(f"{self.path} already exists and isn't {wanted}")
         for each in self.inputs:
             if each.resolve().is_relative_to(self._root):
                 raise self._own_input(each)
@@ -145,13 +143,9 @@ class Output:
             self._root.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
         except Timeout:
-            raise CtrlkitError(
-                f"Another command is writing {self.path}. Wait, or choose {self._another}."
-            ) from None
+            raise self._refusal(f"Another command is writing {self.path}", "Wait, or choose") from None
         except OSError as error:
-            raise CtrlkitError(
-                f"Can't write {self.path} ({error.strerror}). Choose {self._another}."
-            ) from error
+            raise self._refusal(f"Can't write {self.path} ({error.strerror})") from error
         try:
             if self._plan.exists():
                 self._move_in()
@@ -194,27 +188,20 @@ class Output:
                     raise self._own_input(each)
         self._check_free(self._names, own, f"choose {self._another}")
         if not self._identity.exists() and self._crowded():
-            raise CtrlkitError(
-                f"{self.path} already exists, with files that aren't {self.kind.noun}. "
-                f"Choose {self._another}."
-            )
+            raise self._refusal(f"{self.path} already exists, with files that aren't {self.kind.noun}")
         if self.overwrite or self.resume:
             return
         if self.resume is False and self._has_work():
-            raise CtrlkitError(
-                f"{self.path} was left unfinished. Pass --resume to go on with it, --overwrite to start "
-                f"afresh, or {self._another}."
-            )
+            remedy = "Pass --resume to go on with it, --overwrite to start afresh, or"
+            raise self._refusal(f"{self.path} was left unfinished", remedy)
         if self._finished():
             raise self._exists()
 
     def _check_free(self, names: Iterable[str], own: list[str], remedy: str) -> None:
         for name in names:
-            if name not in own and os.path.lexists(self._folder / name):
+            if name not in own and os.path.lexists(path := self._folder / name):
                 noun = f"part of {self.kind.noun}" if self.kind.marker else self.kind.noun
-                raise CtrlkitError(
-                    f"{self._folder / name} already exists and isn't {noun}. Move it, or {remedy}."
-                )
+                raise CtrlkitError(f"{path} already exists and isn't {noun}. Move it, or {remedy}.")
 
     def _begin(self, identity: Identity) -> bool:
         saved = self.begun()
@@ -256,15 +243,14 @@ class Output:
         for folder in (folder for folder, keep in kept.items() if not keep):
             shutil.rmtree(folder, ignore_errors=True)
 
+    def _refusal(self, cause: str, remedy: str = "Choose") -> CtrlkitError:
+        return CtrlkitError(f"{cause}. {remedy} {self._another}.")
+
     def _exists(self) -> CtrlkitError:
-        return CtrlkitError(
-            f"{self.path} already exists. Pass --overwrite to replace it, or {self._another}."
-        )
+        return self._refusal(f"{self.path} already exists", "Pass --overwrite to replace it, or")
 
     def _own_input(self, path: Path) -> CtrlkitError:
-        return CtrlkitError(
-            f"Writing {self.path} would replace its own input file or folder, {path}. Choose {self._another}."
-        )
+        return self._refusal(f"Writing {self.path} would replace its own input file or folder, {path}")
 
 
 def digest(items: Iterable[Any]) -> str:

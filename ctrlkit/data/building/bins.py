@@ -7,17 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctrlkit.core.dial import plain_number, range_text
-from ctrlkit.errors import CtrlkitError
 
 Values = NDArray[np.float64]
 DEFAULT_BINS = 8
 MAX_BINS = 100
 TARGETS = 10
-
-
-def check_bin_count(count: int) -> None:
-    if not 1 <= count <= MAX_BINS:
-        raise CtrlkitError(f"Can't make {count} bins. Choose from 1 to {MAX_BINS}.")
 
 
 @dataclass(frozen=True)

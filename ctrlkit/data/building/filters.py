@@ -12,13 +12,7 @@ from ctrlkit.data.measuring import answer_text
 from ctrlkit.data.rows import Row
 
 # The paper also lists "IP", which can't occur in the lower-cased text that it searches.
-_KEYWORDS = (
-    *("java", "python", "c++", "def", "return", "program", "function", "script", "html", "css", "javascript"),
-    *("php", "sql", "ruby", "swift", "kotlin", "go", "rust", "scala", "haskell", "erlang", "elixir", "dart"),
-    *("typescript", "c#", "visual basic", "objective-c", "assembly", "matlab", "perl", "shell", ".js"),
-    *("json", "xml", "<", ">", "lorem ipsum", r"\document", "---", "excel", "https", "tabular", r"\end"),
-    *("ascii", "*", "translate", "korean"),
-)
+_KEYWORDS = Path(__file__).with_name("coding_keywords.txt").read_text("utf-8").splitlines()
 _WHOLE_KEYWORD = re.compile(
     "|".join(r"\b" * word[0].isalpha() + re.escape(word) + r"\b" * word[-1].isalpha() for word in _KEYWORDS)
 )

@@ -6,15 +6,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ctrlkit.core.messages import user_text
-from ctrlkit.data.measuring import answer_text
-from ctrlkit.data.rows import Row
 from ctrlkit.store.lines import write_lines
 from ctrlkit.store.output import Kind
 
 MANIFEST = "manifest.json"
 FORMAT = "ctrlkit-data-1"
-TRAIN, VALIDATION, RANGE = SPLITS = ("train.jsonl", "validation.jsonl", "range.jsonl")
+TRAIN, VALIDATION, RANGE = ("train.jsonl", "validation.jsonl", "range.jsonl")
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
@@ -24,15 +21,6 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     except (OSError, ValueError):
         return None
     return manifest if isinstance(manifest, dict) and manifest.get("format") == FORMAT else None
-
-
-def as_record(row: Row) -> dict[str, Any]:
-    answer, record = answer_text(row), dict[str, Any]()
-    if len(row.messages) > 1:
-        record["messages"] = row.messages + [{"role": "assistant", "content": answer}] * bool(answer)
-    else:
-        record |= {"instruction": user_text(row.messages)} | ({"answer": answer} if answer else {})
-    return record | ({"controls": row.controls} if row.controls else {})
 
 
 def write_records(path: Path, records: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

@@ -11,12 +11,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ctrlkit.attributes.gauge import Gauge
 from ctrlkit.data.building.bins import Bins, Values
 from ctrlkit.data.building.evaluation_sets import HeldOut
 from ctrlkit.data.building.filters import is_coding
+from ctrlkit.data.building.meter import Meter
 from ctrlkit.data.building.sources import Dropped
-from ctrlkit.data.building.workers import Workers
 from ctrlkit.data.measuring import answer_text
 from ctrlkit.data.reading import batched
 from ctrlkit.data.rows import Row
@@ -27,9 +26,9 @@ Ids = NDArray[np.int64]
 class Pool:
     """Rows that passed every filter but the slow one for language, by id from 0."""
 
-    def __init__(self, path: Path, seed: int) -> None:
+    def __init__(self, path: Path, seed: int, coding_filter: str) -> None:
         self.dropped: Counter[str] = Counter()
-        self._seed = seed
+        self._seed, self._coding_filter = seed, coding_filter
         self._values, self._ranks = array("d"), array("Q")
         self._database = sqlite3.connect(path)
         self._database.executescript(
@@ -59,27 +58,22 @@ class Pool:
         places = bins.index(self.values[order])
         return [order[places == place] for place in range(bins.count)]
 
-    def add(
-        self,
-        items: Iterable[Row | Dropped],
-        held_out: HeldOut,
-        coding_filter: str,
-        gauge: Gauge,
-        bounds: tuple[float, float],
-        workers: Workers,
-    ) -> None:
-        for batch in batched(self._screened(items, held_out, coding_filter), workers.round):
-            values = workers.measure([row for row, _, _ in batch], gauge)
+    def add(self, items: Iterable[Row | Dropped], held_out: HeldOut, meter: Meter) -> int:
+        """Returns how many were read."""
+        before = len(self) + self.dropped.total()
+        for batch in batched(self._screened(items, held_out), meter.round):
+            values = meter.measure([row for row, _, _ in batch])
             for (_, text, digest), value in zip(batch, values, strict=True):
-                if value is None or not bounds[0] <= value <= bounds[1]:
+                if value is None or not meter.lower <= value <= meter.upper:
                     self.dropped["no value" if value is None else "outside the bounds"] += 1
                     continue
                 self._database.execute("INSERT INTO kept VALUES (?, ?)", [len(self), text])
                 self._values.append(value)
                 self._ranks.append(int.from_bytes(digest[:8]))
+        return len(self) + self.dropped.total() - before
 
     def _screened(
-        self, items: Iterable[Row | Dropped], held_out: HeldOut, coding_filter: str
+        self, items: Iterable[Row | Dropped], held_out: HeldOut
     ) -> Iterator[tuple[Row, str, bytes]]:
         for row in items:
             if isinstance(row, Dropped):
@@ -88,7 +82,7 @@ class Pool:
                 self.dropped["no answer"] += 1
             elif row in held_out:
                 self.dropped["prompt is in an evaluation set"] += 1
-            elif is_coding(row, coding_filter):
+            elif is_coding(row, self._coding_filter):
                 self.dropped["coding keyword"] += 1
             else:
                 text = json.dumps([row.messages, answer_text(row)])

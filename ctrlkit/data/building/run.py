@@ -15,34 +15,23 @@ from typing import Any
 
 import numpy as np
 
-from ctrlkit.attributes.gauge import Gauge, check_new_bounds
 from ctrlkit.attributes.protocol import Attribute
 from ctrlkit.attributes.registry import get_gauges
 from ctrlkit.core.dial import number_text, plain_number
 from ctrlkit.core.terminal import progress
-from ctrlkit.data.building.bins import DEFAULT_BINS, Bins, Values, check_bin_count
+from ctrlkit.data.building.bins import DEFAULT_BINS, MAX_BINS, Bins, Values
 from ctrlkit.data.building.evaluation_sets import HeldOut, read_evaluation_set, without_length_sentence
 from ctrlkit.data.building.filters import CODING_FILTERS, languages
-from ctrlkit.data.building.folder import (
-    BUILD,
-    FORMAT,
-    MANIFEST,
-    RANGE,
-    SPLITS,
-    TRAIN,
-    VALIDATION,
-    as_record,
-    write_records,
-)
-from ctrlkit.data.building.pool import Ids, Pool
+from ctrlkit.data.building.folder import BUILD, FORMAT, MANIFEST, RANGE, TRAIN, VALIDATION, write_records
+from ctrlkit.data.building.meter import Meter
+from ctrlkit.data.building.pool import Pool
 from ctrlkit.data.building.selection import Selection
 from ctrlkit.data.building.sources import MS_MARCO, MS_MARCO_TERMS, PAPER_SOURCES, RowSource
-from ctrlkit.data.building.stats import row_values
-from ctrlkit.data.building.workers import Workers
+from ctrlkit.data.measuring import as_record
 from ctrlkit.data.reading import Source
 from ctrlkit.data.records import MAX_BYTES, MAX_ROWS
 from ctrlkit.data.rows import Columns, Row
-from ctrlkit.errors import CtrlkitError
+from ctrlkit.errors import CtrlkitError, check_count, explaining
 from ctrlkit.store.output import Output
 
 logger = logging.getLogger(__name__)
@@ -71,14 +60,20 @@ def build(
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Writes the splits to `output`, and returns the manifest. docs/building-data.md has the details."""
-    _check(sources, evaluation, rows, validation_rows, language, coding_filter)
-    check_bin_count(bins)
-    [gauge], team = get_gauges([attribute], attribute_settings), Workers(workers)
-    check_new_bounds(bounds or {}, [gauge.name])
-    lower, upper = map(plain_number, (bounds or {}).get(gauge.name, gauge.bounds))
+    if not sources or any(isinstance(each, str | os.PathLike) for each in (sources, evaluation)):
+        raise CtrlkitError('Give the sources and the evaluation sets as lists, such as ["dolly.jsonl"].')
+    check_count("make {} training rows", rows, 1, MAX_ROWS)
+    check_count("make {} validation rows", validation_rows, 1, MAX_VALIDATION_ROWS)
+    check_count("make {} bins", bins, 1, MAX_BINS)
+    if language not in ("any", *languages()):
+        raise CtrlkitError(f"Can't detect the language '{language}'. Use any, {', '.join(languages())}.")
+    if coding_filter not in CODING_FILTERS:
+        raise CtrlkitError(f"There is no coding filter '{coding_filter}'. Use {', '.join(CODING_FILTERS)}.")
+    [gauge] = get_gauges([attribute], attribute_settings)
+    meter = Meter(gauge, bounds, workers)
     sets = [(os.fspath(each), read_evaluation_set(each, columns)) for each in evaluation]
-    copies, evaluation_entries = _evaluation_copies(sets, gauge, (lower, upper), team)
-    names = [*SPLITS, *copies, MANIFEST]
+    copies, evaluation_entries = _evaluation_copies(sets, meter)
+    names = [TRAIN, VALIDATION, RANGE, *copies, MANIFEST]
     folder = Output(output, BUILD, names=names, inputs=[*sources, *evaluation], overwrite=overwrite)
     folder.check()
     held_out = HeldOut(row for _, found in sets for row in found)
@@ -86,112 +81,81 @@ def build(
     if any(source.schema == MS_MARCO for source in opened):
         logger.warning(MS_MARCO_TERMS)
 
-    try:
-        with (
-            folder.claimed(),
-            folder.publishing() as aside,
-            closing(Pool(folder.scratch / "pool", seed)) as pool,
-        ):
-            entries, ends = [], []
-            for source in opened:
-                before = len(pool) + pool.dropped.total()
-                items = progress(source, f"Reading {Path(source.name).name}", 0, "row")
-                pool.add(items, held_out, coding_filter, gauge, (lower, upper), team)
-                entries.append(_source_entry(source, len(pool) + pool.dropped.total() - before))
-                ends.append(len(pool))
-            values = pool.values
-            grid = Bins.over((lower, upper), bins, values)
-            wanted_language = None if language == "any" else language
-            chosen = Selection(pool, pool.queues(grid), wanted_language, rows, validation_rows, team)
-            dropped = {reason: n for reason, n in {**pool.dropped, **chosen.dropped}.items() if n}
-            if not len(chosen.train):
-                raise _nothing_left(dropped, len(chosen.validation))
+    with (
+        explaining(f"Can't keep rows in {output}", "Check its free space.", sqlite3.OperationalError),
+        folder.claimed(),
+        folder.publishing() as aside,
+        closing(Pool(folder.scratch / "pool", seed, coding_filter)) as pool,
+    ):
+        entries, ends = list[dict[str, Any]](), []
+        for source in opened:
+            items = progress(source, f"Reading {Path(source.name).name}", 0, "row")
+            read = pool.add(items, held_out, meter)
+            terms = {"terms": MS_MARCO_TERMS} if source.schema == MS_MARCO else {}
+            entries.append({"name": source.name, "schema": source.schema, **terms, "read": read})
+            ends.append(len(pool))
+        values = pool.values
+        grid = Bins.over((meter.lower, meter.upper), bins, values)
+        chosen = Selection(pool, grid, language, rows, validation_rows, meter)
+        dropped = {reason: n for reason, n in {**pool.dropped, **chosen.dropped}.items() if n}
+        if not len(chosen.train):
+            raise _nothing_left(dropped, len(chosen.validation))
 
-            def records(ids: Ids) -> Iterator[dict[str, Any]]:
-                for row, value, i in zip(pool.rows(ids), values[ids], origins(ids), strict=True):
-                    origin = Path(opened[i].name).name
-                    yield as_record(row) | {gauge.name: plain_number(float(value)), "source": origin}
-
-            def origins(ids: Ids) -> Ids:
-                return np.searchsorted(ends, ids, side="right")
-
-            files = {}
-            for name, ids in ((TRAIN, chosen.train), (VALIDATION, chosen.validation)):
-                random.Random(seed).shuffle(ids)  # type: ignore[arg-type]
-                files[name] = write_records(aside / name, records(ids))
-                for entry, count in zip(entries, np.bincount(origins(ids), minlength=len(ends)), strict=True):
-                    entry[Path(name).stem] = int(count)
-            requests = _range_rows(list(pool.rows(chosen.validation)), gauge.name, grid.targets)
-            for name, found in {RANGE: requests, **copies}.items():
-                files[name] = write_records(aside / name, map(as_record, found))
-            manifest = {
-                "format": FORMAT,
-                "attribute": {
-                    "name": gauge.name,
-                    "bounds": [lower, upper],
-                    "settings": gauge.settings,
-                    "package": gauge.package,
-                    "version": gauge.version,
-                },
-                "options": {
-                    "rows": rows,
-                    "validation_rows": validation_rows,
-                    "bins": bins,
-                    "language": language,
-                    "coding_filter": coding_filter,
-                    "columns": {key: name for key, name in vars(columns or Columns()).items() if name},
-                    "split": split,
-                    "seed": seed,
-                },
-                "versions": {name: metadata.version(name) for name in ("ctrlkit", "langdetect")},
-                "sources": entries,
-                "evaluation": evaluation_entries,
-                "read": len(pool) + pool.dropped.total(),
-                "dropped": dropped,
-                "language_checks": chosen.language_checks,
-                "bins": _bin_entries(grid, values, chosen),
-                "targets": grid.targets,
-                "files": files,
-            }
-            (aside / MANIFEST).write_bytes(json.dumps(manifest, indent=2).encode() + b"\n")
-    except sqlite3.OperationalError as error:
-        raise CtrlkitError(f"Can't keep rows in {output} ({error}). Check its free space.") from error
+        files = {}
+        for name, ids in ((TRAIN, chosen.train), (VALIDATION, chosen.validation)):
+            random.Random(seed).shuffle(ids)  # type: ignore[arg-type]
+            origins = np.searchsorted(ends, ids, side="right")
+            records = (
+                as_record(row) | {gauge.name: plain_number(float(value)), "source": Path(opened[i].name).name}
+                for row, value, i in zip(pool.rows(ids), values[ids], origins, strict=True)
+            )
+            files[name] = write_records(aside / name, records)
+            for entry, count in zip(entries, np.bincount(origins, minlength=len(ends)), strict=True):
+                entry[Path(name).stem] = int(count)
+        requests = _range_rows(list(pool.rows(chosen.validation)), gauge.name, grid.targets)
+        for name, found in {RANGE: requests, **copies}.items():
+            files[name] = write_records(aside / name, map(as_record, found))
+        manifest = {
+            "format": FORMAT,
+            "attribute": {
+                "name": gauge.name,
+                "bounds": [meter.lower, meter.upper],
+                "settings": gauge.settings,
+                "package": gauge.package,
+                "version": gauge.version,
+            },
+            "options": {
+                "rows": rows,
+                "validation_rows": validation_rows,
+                "bins": bins,
+                "language": language,
+                "coding_filter": coding_filter,
+                "columns": {key: name for key, name in vars(columns or Columns()).items() if name},
+                "split": split,
+                "seed": seed,
+            },
+            "versions": {name: metadata.version(name) for name in ("ctrlkit", "langdetect")},
+            "sources": entries,
+            "evaluation": evaluation_entries,
+            "read": sum(entry["read"] for entry in entries),
+            "dropped": dropped,
+            "language_checks": chosen.language_checks,
+            "bins": _bin_entries(grid, values, chosen),
+            "targets": grid.targets,
+            "files": files,
+        }
+        (aside / MANIFEST).write_bytes(json.dumps(manifest, indent=2).encode() + b"\n")
     _warn(manifest, values[chosen.train], folder.path / TRAIN)
     return manifest
 
 
-def _check(
-    sources: Sequence[Source],
-    evaluation: Sequence[Location],
-    rows: int | None,
-    validation_rows: int | None,
-    language: str,
-    coding_filter: str,
-) -> None:
-    if not sources or any(isinstance(each, str | os.PathLike) for each in (sources, evaluation)):
-        raise CtrlkitError('Give the sources and the evaluation sets as lists, such as ["dolly.jsonl"].')
-    for kind, count, most in (
-        ("training", rows, MAX_ROWS),
-        ("validation", validation_rows, MAX_VALIDATION_ROWS),
-    ):
-        if count is not None and not 1 <= count <= most:
-            raise CtrlkitError(f"Can't make {count:,} {kind} rows. Choose from 1 to {most:,}.")
-    if language not in ("any", *languages()):
-        raise CtrlkitError(f"Can't detect the language '{language}'. Use any, {', '.join(languages())}.")
-    if coding_filter not in CODING_FILTERS:
-        raise CtrlkitError(f"There is no coding filter '{coding_filter}'. Use {', '.join(CODING_FILTERS)}.")
-
-
-def _evaluation_copies(
-    sets: Sequence[tuple[str, list[Row]]], gauge: Gauge, bounds: tuple[float, float], team: Workers
-) -> tuple[dict[str, list[Row]], list[dict[str, Any]]]:
+def _evaluation_copies(sets: list[tuple[str, list[Row]]], meter: Meter) -> tuple[dict[str, Any], list[Any]]:
     """The rows that can be asked within the bounds, by file name, and each set's entry in the manifest."""
-    copies: dict[str, list[Row]] = {}
-    entries = []
+    copies, entries = dict[str, list[Row]](), []
     for name, found in sets:
-        rows = [row if gauge.name in (row.controls or {}) else replace(row, controls=None) for row in found]
-        values = row_values(rows, gauge, team)
-        rows = [row for row, v in zip(rows, values, strict=True) if v is None or bounds[0] <= v <= bounds[1]]
+        rows = [r if meter.gauge.name in (r.controls or {}) else replace(r, controls=None) for r in found]
+        asked = zip(rows, meter.asked(rows), strict=True)
+        rows = [row for row, value in asked if value is None or meter.lower <= value <= meter.upper]
         stem = re.sub(r"[^\w.-]", "-", re.sub(r"(\.[A-Za-z]+)+$", "", Path(name).name))
         forms = {f"evaluation/{stem}.jsonl": rows} if rows else {}
         if (bare := list(map(without_length_sentence, rows))) != rows:
@@ -209,11 +173,6 @@ def _evaluation_copies(
 def _range_rows(rows: Sequence[Row], name: str, targets: Sequence[float]) -> Iterator[Row]:
     for messages in {json.dumps(row.messages): row.messages for row in rows}.values():
         yield from (Row(messages, None, controls={name: target}) for target in targets)
-
-
-def _source_entry(source: RowSource, read: int) -> dict[str, Any]:
-    terms = {"terms": MS_MARCO_TERMS} if source.schema == MS_MARCO else {}
-    return {"name": source.name, "schema": source.schema, **terms, "read": read}
 
 
 def _bin_entries(grid: Bins, values: Values, chosen: Selection) -> list[dict[str, Any]]:

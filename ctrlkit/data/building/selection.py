@@ -1,5 +1,6 @@
 """Rows drawn evenly from the bins. A row's language is checked only when its bin still needs one."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -7,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctrlkit.core.terminal import progress
+from ctrlkit.data.building.bins import Bins
 from ctrlkit.data.building.evaluation_sets import HeldOut
 from ctrlkit.data.building.filters import in_language
+from ctrlkit.data.building.meter import Meter
 from ctrlkit.data.building.pool import Ids, Pool
-from ctrlkit.data.building.workers import Workers
 
 Quotas = Callable[[Sequence[int]], list[int]]
 """From the rows that each bin has, how many to take from it."""
@@ -28,10 +30,7 @@ def uniform(sizes: Sequence[int], most: int | None = None) -> list[int]:
 
 def levelled(sizes: Sequence[int], total: int) -> list[int]:
     """`total` rows, as evenly as possible: what a scarce bin lacks, the others make up."""
-    level, high = 0, max(sizes)
-    while level < high:
-        middle = (level + high + 1) // 2
-        level, high = (middle, high) if sum(min(s, middle) for s in sizes) <= total else (level, middle - 1)
+    level = bisect_right(range(max(sizes) + 1), total, key=lambda top: sum(min(s, top) for s in sizes)) - 1
     quotas = [min(size, level) for size in sizes]
     for place in [place for place, size in enumerate(sizes) if size > level][: total - sum(quotas)]:
         quotas[place] += 1
@@ -56,45 +55,33 @@ def draw(queues: Sequence[Ids], quotas: Quotas, accept: Accept, at_once: int) ->
 
 
 class Selection:
-    """The ids of the validation rows, then those of the training rows that share no prompt with them."""
+    """The ids of `spared` validation rows, then those of the training rows that share no prompt with them."""
 
     def __init__(
-        self,
-        pool: Pool,
-        queues: Sequence[Ids],
-        language: str | None,
-        rows: int | None,
-        validation_rows: int | None,
-        workers: Workers,
+        self, pool: Pool, bins: Bins, language: str, rows: int | None, spared: int | None, meter: Meter
     ) -> None:
-        self._pool, self._language, self._workers = pool, language, workers
+        self._pool, self._language, self._meter, queues = pool, language, meter, pool.queues(bins)
         self._checked, self._foreign, self._shared = np.zeros((3, len(pool)), bool)
         with progress(None, "Checking the language", 0, "row", delay=1) as self._bar:
-            if validation_rows is None:
+            if spared is None:
                 most = min(rows or len(pool), 10 * PAPER_VALIDATION_ROWS)
-                even = draw(queues, partial(uniform, most=most), self._in_language, workers.round)
-                validation_rows = max(1, min(len(even), most) // 10)
-            quotas: Quotas = partial(levelled, total=validation_rows)
-            self.validation = draw(queues, quotas, self._in_language, workers.round)
+                even = draw(queues, partial(uniform, most=most), self._in_language, meter.round)
+                spared = max(1, min(len(even), most) // 10)
+            quotas: Quotas = partial(levelled, total=spared)
+            self.validation = draw(queues, quotas, self._in_language, meter.round)
             self._held_out = HeldOut(pool.rows(self.validation))
             rest = [queue[~np.isin(queue, self.validation)] for queue in queues]
             quotas = uniform if rows is None else partial(levelled, total=rows)
-            self.train = draw(rest, quotas, self._is_trainable, workers.round)
-
-    @property
-    def language_checks(self) -> int:
-        return int(self._checked.sum())
-
-    @property
-    def dropped(self) -> dict[str, int]:
+            self.train = draw(rest, quotas, self._is_trainable, meter.round)
+        self.language_checks = int(self._checked.sum())
         shared, foreign = int(self._shared.sum()), int((self._foreign & ~self._shared).sum())
-        unused = len(self._pool) - len(self.train) - len(self.validation) - shared - foreign
-        return {"prompt is in the validation set": shared, "another language": foreign, "bin is full": unused}
+        self.dropped = {"prompt is in the validation set": shared, "another language": foreign}
+        self.dropped["bin is full"] = len(pool) - len(self.train) - len(self.validation) - shared - foreign
 
     def _in_language(self, ids: Ids) -> NDArray[np.bool_]:
-        if self._language:
+        if self._language != "any":
             new = ids[~self._checked[ids]]
-            verdicts = self._workers.map(in_language, list(self._pool.rows(new)), self._language)
+            verdicts = self._meter.map(in_language, list(self._pool.rows(new)), self._language)
             self._checked[new], self._foreign[new] = True, np.logical_not(verdicts)
             self._bar.update(len(new))
         return ~self._foreign[ids]

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +11,7 @@ from ctrlkit.data.reading import Reader, Source
 from ctrlkit.data.records import Record, Table, plain_name
 from ctrlkit.data.rows import Columns, Row
 from ctrlkit.data.shapes import Need, Shape, scope_of
-from ctrlkit.errors import CtrlkitError
+from ctrlkit.errors import CtrlkitError, at
 
 PAPER_SOURCES = (
     "microsoft/ms_marco:v2.1",
@@ -60,7 +59,7 @@ class RowSource:
                 yield from map(self._shape(table).row, table.records)
                 continue
             for record in table.records:
-                with _at(record):
+                with at(record.place):
                     if self.schema == MS_MARCO:
                         yield _ms_marco(record)
                     elif self.schema == ALPACA_LI:
@@ -76,27 +75,16 @@ class RowSource:
     def _openings(self) -> dict[str, str]:
         """The first message of each OpenAssistant tree, by its id. A reply may come before it."""
         openings = {}
-        for table in self._tables:
-            for record in table.records:
-                if is_blank(record.cells.get("parent_id")):
-                    with _at(record):
-                        text = "" if _is_withdrawn(record.cells) else as_text(record.cells.get("text"))
-                        openings[as_text(record.cells.get("message_id"))] = text
+        for record in (record for table in self._tables for record in table.records):
+            if is_blank(record.cells.get("parent_id")):
+                with at(record.place):
+                    text = "" if _is_withdrawn(record.cells) else as_text(record.cells.get("text"))
+                    openings[as_text(record.cells.get("message_id"))] = text
         return openings
 
 
-@contextmanager
-def _at(record: Record) -> Iterator[None]:
-    try:
-        yield
-    except CtrlkitError as error:
-        raise CtrlkitError(f"{record.place}: {error}") from None
-
-
 def _row(record: Record, prompt: str, answer: str) -> Row | Dropped:
-    if not prompt:
-        return "no prompt"
-    return Row([{"role": "user", "content": prompt}], answer, record.number)
+    return Row([{"role": "user", "content": prompt}], answer, record.number) if prompt else "no prompt"
 
 
 def _ms_marco(record: Record) -> Row | Dropped:

@@ -2,28 +2,26 @@
 
 import logging
 import os
-from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ctrlkit.attributes.gauge import Gauge, check_new_bounds, is_number
 from ctrlkit.attributes.protocol import Attribute
 from ctrlkit.attributes.registry import get_gauges
 from ctrlkit.core.dial import number_text, plain_number
 from ctrlkit.core.terminal import format_table, progress
-from ctrlkit.data.building.bins import DEFAULT_BINS, Bins, check_bin_count
+from ctrlkit.data.building.bins import DEFAULT_BINS, MAX_BINS, Bins
 from ctrlkit.data.building.folder import read_manifest
+from ctrlkit.data.building.meter import Meter
 from ctrlkit.data.building.sources import RowSource
-from ctrlkit.data.building.workers import Workers
-from ctrlkit.data.measuring import answer_text
 from ctrlkit.data.reading import Source, batched
 from ctrlkit.data.rows import Columns, Row
-from ctrlkit.errors import CtrlkitError
+from ctrlkit.errors import CtrlkitError, check_count
 from ctrlkit.libraries import Library
 
 figures = Library("matplotlib.figure")
@@ -75,16 +73,6 @@ class Stats:
         return figure
 
 
-def row_values(rows: Sequence[Row], gauge: Gauge, workers: Workers) -> list[float | None]:
-    """What `evaluate` would ask of each row: its own target, or else what its answer measures."""
-    targets: list[Any] = [(row.controls or {}).get(gauge.name) for row in rows]
-    values = [target if is_number(target) else None for target in targets]
-    places = [i for i, row in enumerate(rows) if targets[i] is None and answer_text(row)]
-    for place, value in zip(places, workers.measure([rows[i] for i in places], gauge), strict=True):
-        values[place] = value
-    return values
-
-
 def stats(
     data: Sequence[Source],
     attribute: str | Attribute | None = None,
@@ -111,11 +99,10 @@ def stats(
         attribute, bins = attribute or name, built["options"]["bins"] if bins is None else bins
         bounds, given = bounds or {name: built["attribute"]["bounds"]}, attribute_settings or {}
         attribute_settings = {**given, name: {**built["attribute"]["settings"], **given.get(name, {})}}
-    [gauge], team = get_gauges([attribute or "word_count"], attribute_settings), Workers(workers)
-    check_new_bounds(bounds or {}, [gauge.name])
-    check_bin_count(bins := DEFAULT_BINS if bins is None else bins)
-    limits = (bounds or {}).get(gauge.name, gauge.bounds)
-    described = [(source.name, _describe(source, gauge, limits, bins, team)) for source in sources]
+    [gauge] = get_gauges([attribute or "word_count"], attribute_settings)
+    check_count("make {} bins", bins, 1, MAX_BINS)
+    meter = Meter(gauge, bounds, workers)
+    described = [(source.name, _describe(source, meter, bins or DEFAULT_BINS)) for source in sources]
     lacking = ", ".join(name for name, found in described if found is None)
     if not (sets := [found for _, found in described if found]):
         raise CtrlkitError(f"No row of {lacking} has a value of {gauge.name}. Choose other data.")
@@ -124,28 +111,17 @@ def stats(
     return Stats(gauge.name, sets)
 
 
-def _describe(
-    source: RowSource, gauge: Gauge, bounds: Sequence[float], bins: int, team: Workers
-) -> SetStats | None:
-    found, read = array("d"), 0
-    for batch in batched(
-        progress(source, f"Measuring {Path(source.name).name}", 0, "row", delay=1), team.round
-    ):
-        rows = [row for row in batch if isinstance(row, Row)]
-        found.extend(value for value in row_values(rows, gauge, team) if value is not None)
-        read += len(rows)
-    if not found:
+def _describe(source: RowSource, meter: Meter, bins: int) -> SetStats | None:
+    items = progress(source, f"Measuring {Path(source.name).name}", 0, "row", delay=1)
+    batches = batched((item for item in items if isinstance(item, Row)), meter.round)
+    asked = np.fromiter(chain.from_iterable(map(meter.asked, batches)), float)  # None becomes NaN.
+    if not len(values := asked[~np.isnan(asked)]):
         return None
-    values, (lower, upper) = np.array(found), bounds
-    grid = Bins.over((lower, upper), bins, values)
-    below, above = int((values < lower).sum()), int((values > upper).sum())
-    histogram = (
-        ({f"under {number_text(lower)}": below} if below else {})
-        | dict(zip(grid.labels, grid.counts(values), strict=True))
-        | ({f"over {number_text(upper)}": above} if above else {})
-    )
-    least, most = plain_number(min(found)), plain_number(max(found))
-    spread = float(values.std(ddof=1)) if len(values) > 1 else 0.0
-    return SetStats(
-        source.name, len(found), read - len(found), float(values.mean()), least, most, spread, histogram
-    )
+    grid = Bins.over((meter.lower, meter.upper), bins, values)
+    below, above = int((values < grid.lower).sum()), int((values > grid.upper).sum())
+    histogram = {f"under {number_text(grid.lower)}": below} if below else {}
+    histogram |= dict(zip(grid.labels, grid.counts(values), strict=True))
+    histogram |= {f"over {number_text(grid.upper)}": above} if above else {}
+    mean, spread = float(values.mean()), float(values.std(ddof=1)) if len(values) > 1 else 0.0
+    least, most = plain_number(float(values.min())), plain_number(float(values.max()))
+    return SetStats(source.name, len(values), len(asked) - len(values), mean, least, most, spread, histogram)
