@@ -335,7 +335,7 @@ def test_a_failing_attribute_or_step_ends_only_what_it_must(base, tmp_path, monk
         assert failed.status_code == 500 and "private" not in failed.text
         assert post("the cat?").json()["choices"] == alone
 
-        monkeypatch.setattr(live.model, "check", Mock(side_effect=TypeError("private")))
+        monkeypatch.setattr(live.model, "prepare", Mock(side_effect=TypeError("private")))
         assert refusal(post("the cat?")) == (500, "internal_error", None)
 
 
