@@ -116,12 +116,10 @@ class Gauge:
         return self if wanted == self.settings else self.rebuilt(wanted)
 
     def rebuilt(self, settings: Mapping[str, Any]) -> "Gauge":
-        attribute = self._call("configure", **settings)
-        if getattr(attribute, "name", None) != self.name:
-            raise CtrlkitError(
-                f"{self} returned {attribute!r} from `configure`. Return an attribute of the same name."
-            )
-        return replace(self, attribute=attribute)
+        new = self._call("configure", **settings)
+        if getattr(new, "name", None) != self.name:
+            raise CtrlkitError(f"{self} got {new!r} from `configure`. Return an attribute of the same name.")
+        return replace(self, attribute=new)
 
     def measure(self, text: str, prompt: str = "") -> float | None:
         return self._checked(self._call("measure", text, **self._sight(prompt=prompt)), text)

@@ -14,6 +14,7 @@ from ctrlkit.attributes.protocol import Attribute
 from ctrlkit.attributes.registry import get_gauges
 from ctrlkit.controlled import ControlledModel
 from ctrlkit.core.defaults import DEFAULT_MODEL
+from ctrlkit.core.dial import range_text
 from ctrlkit.core.messages import user_text
 from ctrlkit.core.request import Request, Result
 from ctrlkit.data.answers import answer_each
@@ -76,7 +77,7 @@ def bootstrap(
     logger.info("Kept %d of %d model-written answers in %s.", len(kept), len(texts), output)
     for gauge in gauges:
         values = [record[gauge.name] for record in kept]
-        logger.info("  %s covers %g to %g.", gauge.name, min(values), max(values))
+        logger.info("  %s covers %s.", gauge.name, range_text(min(values), max(values)))
     return place.path
 
 

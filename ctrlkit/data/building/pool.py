@@ -6,7 +6,6 @@ import sqlite3
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,19 +25,16 @@ Ids = NDArray[np.int64]
 class Pool:
     """Rows that passed every filter but the slow one for language, by id from 0."""
 
-    def __init__(self, path: Path, seed: int, coding_filter: str) -> None:
+    def __init__(self, database: sqlite3.Connection, seed: int, coding_filter: str) -> None:
         self.dropped: Counter[str] = Counter()
         self._seed, self._coding_filter = seed, coding_filter
         self._values, self._ranks = array("d"), array("Q")
-        self._database = sqlite3.connect(path)
+        self._database = database
         self._database.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -32000;"
             "CREATE TABLE seen (digest BLOB PRIMARY KEY) WITHOUT ROWID;"
             "CREATE TABLE kept (id INTEGER PRIMARY KEY, text TEXT);"
         )
-
-    def close(self) -> None:
-        self._database.close()
 
     def __len__(self) -> int:
         return len(self._values)

@@ -85,9 +85,9 @@ def build(
         explaining(f"Can't keep rows in {output}", "Check its free space.", sqlite3.OperationalError),
         folder.claimed(),
         folder.publishing() as aside,
-        closing(Pool(folder.scratch / "pool", seed, coding_filter)) as pool,
+        closing(sqlite3.connect(folder.scratch / "pool")) as database,
     ):
-        entries, ends = list[dict[str, Any]](), []
+        pool, entries, ends = Pool(database, seed, coding_filter), list[dict[str, Any]](), []
         for source in opened:
             items = progress(source, f"Reading {Path(source.name).name}", 0, "row")
             read = pool.add(items, held_out, meter)

@@ -60,10 +60,8 @@ class RowSource:
                 continue
             for record in table.records:
                 with at(record.place):
-                    if self.schema == MS_MARCO:
-                        yield _ms_marco(record)
-                    elif self.schema == ALPACA_LI:
-                        yield _alpaca_li(record)
+                    if self.schema != OPEN_ASSISTANT:
+                        yield _ms_marco(record) if self.schema == MS_MARCO else _alpaca_li(record)
                     elif _is_reply(record.cells):
                         yield _reply(record, openings)
 
