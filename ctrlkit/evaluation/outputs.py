@@ -3,10 +3,10 @@
 from contextlib import suppress
 from pathlib import Path
 
-from ctrlkit.evaluation.judge.tally import JUDGEMENT
 from ctrlkit.evaluation.report import SAMPLES, SUMMARY, read_figures
 from ctrlkit.store.output import Identity, Kind
 
+JUDGEMENT = "judgement.json"
 REPLIES = "replies.jsonl"
 EVALUATION_FILES = (SUMMARY, SAMPLES, "boxplot.png", "interference.png")
 JUDGEMENT_FILES = (JUDGEMENT, "pairs.jsonl", REPLIES, "win_rates.png")

@@ -9,11 +9,11 @@ from typing import Any
 from ctrlkit.core.terminal import format_table
 from ctrlkit.errors import CtrlkitError, first_line
 from ctrlkit.evaluation.intervals import prompt_key, rate_interval
+from ctrlkit.evaluation.outputs import JUDGEMENT
 from ctrlkit.evaluation.plots import win_bars
 from ctrlkit.evaluation.report import read_figures, write_figures
 from ctrlkit.store.lines import write_lines
 
-JUDGEMENT = "judgement.json"
 OUTCOMES = ("win", "tie", "loss")
 RATES = {"win": "Win", "tie": "Tie", "loss": "Loss", "win_or_tie": "Win or tie", "chose_first": "Chose first"}
 COUNTS = {"judged": "Judged", "unreadable": "Unreadable", "failed": "Failed", "unmatched": "Unmatched"}
