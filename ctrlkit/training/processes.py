@@ -52,6 +52,9 @@ def joined(device: Any) -> Iterator[None]:
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "" if rank() else r"`torch\.distributed\.\w+` is deprecated")
             yield
+        # gloo's threads free a collective's tensors after it returns, and abort if Python is exiting by
+        # then. A barrier holds no tensor of Python's, so it is the last that they handle.
+        distributed.barrier()
         atexit.register(leave)
     finally:
         logger.setLevel(level)
