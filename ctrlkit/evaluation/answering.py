@@ -55,32 +55,21 @@ def wordings(dial: Dial) -> int:
 
 
 def _in_words(request: Request, goals: Sequence[Goal], wording: int) -> Request:
-    sentences = [
-        instruction(
-            goal.dial,
-            # A sentence has no trained range, so a value is never moved into one.
-            goal.lower if goal.lower == goal.upper else goal.middle,
-            (wording - 1) % wordings(goal.dial),
-        )
-        for goal in goals
-    ]
+    sentences = []
+    for goal in goals:
+        # A sentence has no trained range, so a value is never moved into one.
+        value = goal.lower if goal.lower == goal.upper else goal.middle
+        sentences.append(instruction(goal.dial, value, (wording - 1) % wordings(goal.dial)))
     return replace(request, prompt=with_instructions(as_messages(request.prompt), sentences), controls={})
 
 
 def _against_goals(model: ControlledModel, result: Result, request: Request, goals: Sequence[Goal]) -> Result:
     """Measured again, since an attribute that sees the prompt mustn't see the added sentence."""
     prompt = user_text(as_messages(request.prompt))
-    achieved = {
-        name: dial.gauge.measure(result.text, prompt) if dial.gauge else None
-        for name, dial in model.dials.items()
-    }
-    return replace(
-        result,
-        prompt=request.prompt,
-        controls={goal.dial.name: goal.asked for goal in goals},
-        achieved=achieved,
-        missed=[g.dial.name for g in goals if g.dial.gauge and not g.met(achieved[g.dial.name])],
-    )
+    achieved = {n: d.gauge.measure(result.text, prompt) if d.gauge else None for n, d in model.dials.items()}
+    missed = [g.dial.name for g in goals if g.dial.gauge and not g.met(achieved[g.dial.name])]
+    controls = {goal.dial.name: goal.asked for goal in goals}
+    return replace(result, prompt=request.prompt, controls=controls, achieved=achieved, missed=missed)
 
 
 def _goals(model: ControlledModel, case: Case, clamp: bool) -> list[Goal]:

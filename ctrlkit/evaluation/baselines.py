@@ -1,7 +1,6 @@
 """The paper's prompt baselines: the base model, asked in each of an attribute's wordings."""
 
 import math
-import os
 import random
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -18,17 +17,17 @@ from ctrlkit.core.dial import Dial
 from ctrlkit.data.corpus import build_corpus
 from ctrlkit.data.reading import Source
 from ctrlkit.data.starter_set import starter_rows
-from ctrlkit.errors import CtrlkitError
+from ctrlkit.errors import CtrlkitError, check_count
 from ctrlkit.evaluation.answering import wordings
 from ctrlkit.evaluation.metrics import goal_of
-from ctrlkit.evaluation.plan import EvaluationPlan
 from ctrlkit.evaluation.report import Report
-from ctrlkit.evaluation.run import run_plan
+from ctrlkit.evaluation.run import Evaluated, opened, run_evaluations
 from ctrlkit.evaluation.scoring import summarise
 from ctrlkit.model import loading
 from ctrlkit.store.manifest import UNTUNED
 
 _STARTER_STRIDE = 6
+Pick = Callable[[Sequence[Any]], Any]
 
 
 def base_with_dials(
@@ -62,43 +61,30 @@ def base_with_dials(
 
 
 def evaluate_baselines(
-    model: ControlledModel | str | os.PathLike[str],
-    data: Source | None = None,
-    *,
-    wording: int | None = None,
-    seed: int = 0,
-    output: str | os.PathLike[str] | None = None,
-    overwrite: bool = False,
-    resume: bool = False,
-    **options: Any,
+    model: Evaluated, data: Source | None = None, *, wording: int | None = None, **options: Any
 ) -> dict[str, Report]:
     """`prompt-1`, `prompt-2` and so on, then `random` and `best`, each in its own folder under `output`.
 
     `model` is a checkpoint, whose base model answers, or comes from `base_with_dials`. `wording` runs that
     prompt alone. `options` are those of `evaluate`.
     """
-    if not isinstance(model, ControlledModel):
-        model = ControlledModel.from_pretrained(model, load=False)
+    model = opened(model)
     if not any(dial.gauge for dial in model.dials.values()):
         raise CtrlkitError("No dial here can be measured, so a baseline can't be scored. Use an attribute.")
     count = max(map(wordings, model.dials.values()))
-    if wording is not None and not 1 <= wording <= count:
-        raise CtrlkitError(f"There is no prompt {wording} for these attributes. Choose from 1 to {count}.")
+    check_count("run prompt {} of these attributes", wording, 1, count)
     numbers = {f"prompt-{number}": number for number in ([wording] if wording else range(1, count + 1))}
-    pickers: dict[str, Callable[[Sequence[Any]], Any]] = {}
-    if len(numbers) > 1:
-        pickers["random"] = random.Random(f"baseline/{seed}").choice
-        pickers["best"] = partial(min, key=partial(_distance, model.dials))
+    picks: dict[str, Pick] = {
+        "random": random.Random(f"baseline/{options.get('seed', 0)}").choice,
+        "best": partial(min, key=partial(_distance, model.dials)),
+    }
+    derived = {name: partial(_picked, name, picks[name], model.dials) for name in picks if len(numbers) > 1}
     base = model if model.manifest.method == UNTUNED else model.untuned()
     options.setdefault("interference_prompts", 0)
-    plan = EvaluationPlan(base, data, seed=seed, **options)
-    derived = {name: partial(_picked, name, pick, base.dials) for name, pick in pickers.items()}
-    return run_plan(plan, numbers, derived, output, overwrite, resume)
+    return run_evaluations(base, data, numbers, derived, **options)
 
 
-def _picked(
-    name: str, pick: Callable[[Sequence[Any]], Any], dials: Mapping[str, Dial], asked: list[Report]
-) -> Report:
+def _picked(name: str, pick: Pick, dials: Mapping[str, Dial], asked: list[Report]) -> Report:
     shared = {key: value for key, value in asked[0].summary.items() if key != "interference"}
     shared["seconds"] = round(sum(report.summary["seconds"] for report in asked), 1)
     samples = [pick(each) for each in zip(*(report.samples for report in asked), strict=True)]

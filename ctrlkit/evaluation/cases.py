@@ -27,9 +27,8 @@ def sweep_values(start: float, stop: float, step: float) -> list[float]:
     """From `start` to `stop`, both included."""
     if not (step > 0 and 0 <= (stop - start) / step <= 10_000):
         raise CtrlkitError("A sweep runs from low to high in at most 10,000 steps, such as 20:200:20.")
-    return [
-        plain_number(round(start + i * step, 10)) for i in range(math.floor((stop - start) / step + 1e-9) + 1)
-    ]
+    steps = math.floor((stop - start) / step + 1e-9)
+    return [plain_number(round(start + i * step, 10)) for i in range(steps + 1)]
 
 
 def point_in(dial: Dial, ranges: Ranges, share: float) -> float:

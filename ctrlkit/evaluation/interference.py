@@ -8,7 +8,7 @@ from ctrlkit.core.dial import Dial
 from ctrlkit.core.request import Result
 from ctrlkit.data.rows import Row
 from ctrlkit.evaluation.cases import Case, Ranges, draw_targets, point_in
-from ctrlkit.evaluation.metrics import correlation, mean
+from ctrlkit.evaluation.metrics import Estimate, correlation, mean
 
 STOPS = (0.0, 0.5, 1.0)
 
@@ -16,13 +16,9 @@ STOPS = (0.0, 0.5, 1.0)
 def interference_cases(rows: Sequence[Row], dials: Sequence[Dial], ranges: Ranges, seed: int) -> list[Case]:
     """For each prompt and each dial: that dial at each stop, with the others held at one random setting."""
     rng = random.Random(f"interference/{seed}")
-    cases = []
-    for row in rows:
-        held = draw_targets(dials, ranges, rng)
-        cases += [
-            Case(row, held | {dial.name: point_in(dial, ranges, stop)}) for dial in dials for stop in STOPS
-        ]
-    return cases
+    held = [draw_targets(dials, ranges, rng) for _ in rows]
+    swept = [{dial.name: point_in(dial, ranges, stop)} for dial in dials for stop in STOPS]
+    return [Case(row, others | one) for row, others in zip(rows, held, strict=True) for one in swept]
 
 
 def interference(results: Sequence[Result], dials: Sequence[Dial], ranges: Ranges) -> dict[str, Any]:
@@ -35,12 +31,9 @@ def interference(results: Sequence[Result], dials: Sequence[Dial], ranges: Range
     own, moves = {}, {}
     for index, dial in enumerate(dials):
         name, sweeps = dial.name, runs[index :: len(dials)]
-        moves[name] = {
-            other: mean(change / widths[other] for change in _changes(sweeps, other)) for other in widths
-        }
-        pairs = [
-            (r.controls[name], got) for run in sweeps for r in run if (got := r.achieved[name]) is not None
-        ]
+        moves[name] = {other: _mean_change(sweeps, other, width) for other, width in widths.items()}
+        answers = [result for run in sweeps for result in run]
+        pairs = [(r.controls[name], got) for r in answers if (got := r.achieved[name]) is not None]
         own[name] = {
             # Over evenly spaced stops, the least-squares slope is the change from end to end.
             "slope": moves[name][name],
@@ -50,6 +43,6 @@ def interference(results: Sequence[Result], dials: Sequence[Dial], ranges: Range
     return {"prompts": len(runs) // len(dials), "controls": own, "moves": moves}
 
 
-def _changes(sweeps: Sequence[Sequence[Result]], name: str) -> list[float]:
+def _mean_change(sweeps: Sequence[Sequence[Result]], name: str, width: float) -> Estimate:
     ends = [(run[0].achieved[name], run[-1].achieved[name]) for run in sweeps]
-    return [high - low for low, high in ends if low is not None and high is not None]
+    return mean((high - low) / width for low, high in ends if low is not None and high is not None)

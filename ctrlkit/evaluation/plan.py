@@ -72,9 +72,8 @@ class EvaluationPlan:
             cases = planning.swept_cases(rows, sweep)
         else:
             cases = planning.own_cases(rows, manifest.dials, ranges, seed)
-            probes = (
-                interference_cases(rows[:interference_prompts], free, ranges, seed) if len(free) > 1 else []
-            )
+            if len(free) > 1:
+                probes = interference_cases(rows[:interference_prompts], free, ranges, seed)
         self.model, self._template, self._reference = model, template, reference
         self._rows, self._free, self._scored = rows, free, len(cases)
         self._cases = [replace(case, controls=case.controls | controls) for case in (*cases, *probes)]

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from ctrlkit.evaluation.metrics import Estimate
 
 _MOST_BOXES = 12
+_COLOURS = {"win": "#7fb3dc", "tie": "#d9d9d9", "loss": "#f0a868"}
 
 
 def box_plots(samples: Sequence[Mapping[str, Any]], names: Sequence[str], title: str) -> Figure:
@@ -63,9 +64,7 @@ def win_bars(rates: Sequence[tuple[str, Sequence[float]]]) -> Figure:
     figure = Figure(figsize=(10, 1.3 + 0.75 * len(rates)), layout="constrained")
     axes = figure.subplots()
     places, shares = range(len(rates)), 100 * np.array([each for _, each in rates])
-    for index, (outcome, colour) in enumerate(
-        {"win": "#7fb3dc", "tie": "#d9d9d9", "loss": "#f0a868"}.items()
-    ):
+    for index, (outcome, colour) in enumerate(_COLOURS.items()):
         widths = shares[:, index]
         bars = axes.barh(places, widths, 0.7, left=shares[:, :index].sum(1), color=colour, label=outcome)
         axes.bar_label(bars, [f"{width:.1f}%" if width >= 7 else "" for width in widths], label_type="center")
@@ -82,9 +81,8 @@ def heat_map(moves: Mapping[str, Mapping[str, Estimate]], title: str) -> Figure:
     axes = figure.subplots()
     image = axes.imshow(grid, cmap="RdBu", vmin=-1, vmax=1)
     for (row, column), value in np.ndenumerate(grid):
-        axes.text(
-            column, row, f"{value:+.0%}", ha="center", va="center", color="w" if abs(value) > 0.6 else "k"
-        )
+        colour = "white" if abs(value) > 0.6 else "black"
+        axes.text(column, row, f"{value:+.0%}", ha="center", va="center", color=colour)
     axes.set_xticks(range(len(names)), names, rotation=20, ha="right")
     axes.set_yticks(range(len(names)), names)
     axes.set(xlabel="attribute measured", ylabel="control swept", title=title)

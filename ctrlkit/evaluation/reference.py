@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from ctrlkit.attributes.sentences import ends_on_list_item, final_mark
@@ -52,10 +53,7 @@ class Reference:
         losses = [(0.0, 0)] * len(texts)
         for index, logits in self._logits(inputs, [len(answers[i]) for i in scored]):
             labels = torch.tensor(answers[scored[index]], device=self._device)
-            losses[scored[index]] = (
-                float(torch.nn.functional.cross_entropy(logits, labels)) * len(labels),
-                len(labels),
-            )
+            losses[scored[index]] = float(cross_entropy(logits, labels, reduction="sum")), len(labels)
         return losses
 
     @torch.no_grad()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ctrlkit.core.terminal import format_table
-from ctrlkit.errors import CtrlkitError, first_line
+from ctrlkit.errors import explaining
 from ctrlkit.evaluation import plots, ruler
 from ctrlkit.evaluation.metrics import Estimate
 from ctrlkit.store.lines import read_lines, write_lines
@@ -62,19 +62,14 @@ class Report:
 
     @classmethod
     def read(cls, folder: Path) -> "Report":
-        try:
+        remedy = "Give a folder as `ctrlkit evaluate` wrote it."
+        with explaining(f"Can't read an evaluation in {folder}", remedy):
             summary = read_figures(folder / SUMMARY)
             samples = list(read_lines(folder / SAMPLES))
-            absent = (_SUMMARY_KEYS - summary.keys()).union(*(_SAMPLE_KEYS - s.keys() for s in samples))
-            if absent:
+            if absent := (_SUMMARY_KEYS - summary.keys()).union(*(_SAMPLE_KEYS - s.keys() for s in samples)):
                 raise KeyError(min(absent))
             if not 0 < len(samples) == summary["samples"]:
                 raise ValueError(f"{SAMPLES} has {len(samples)} of {summary['samples']} answers")
-        except (OSError, ValueError, LookupError, AttributeError) as error:
-            raise CtrlkitError(
-                f"Can't read an evaluation in {folder} ({first_line(error)}). "
-                "Give a folder as `ctrlkit evaluate` wrote it."
-            ) from error
         return cls(summary, samples)
 
     @property

@@ -12,45 +12,37 @@ from ctrlkit.evaluation.outputs import EVALUATION_FILES, evaluations
 from ctrlkit.evaluation.plan import EvaluationPlan
 from ctrlkit.evaluation.report import Report
 from ctrlkit.store.lines import Journal
-from ctrlkit.store.manifest import UNTUNED
 from ctrlkit.store.output import Output
 
+Evaluated = ControlledModel | str | os.PathLike[str]
 Reports = dict[str, Report]
 
 
-def evaluate(
-    model: ControlledModel | str | os.PathLike[str],
-    data: Source | None = None,
-    *,
-    wording: int | None = None,
+def evaluate(model: Evaluated, data: Source | None = None, **options: Any) -> Report:
+    """`options` are those of `run_evaluations` and `EvaluationPlan`. docs/evaluation.md describes them."""
+    return run_evaluations(opened(model), data, {"": None}, {}, **options)[""]
+
+
+def opened(model: Evaluated) -> ControlledModel:
+    return model if isinstance(model, ControlledModel) else ControlledModel.from_pretrained(model, load=False)
+
+
+def run_evaluations(
+    model: ControlledModel,
+    data: Source | None,
+    wordings: Mapping[str, int | None],
+    derived: Mapping[str, Callable[[list[Report]], Report]],
     output: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     resume: bool = False,
     **options: Any,
-) -> Report:
-    """docs/evaluation.md describes each argument. `options` are those of `EvaluationPlan`."""
-    if not isinstance(model, ControlledModel):
-        model = ControlledModel.from_pretrained(model, load=False)
-    if wording and model.manifest.method != UNTUNED:
-        raise CtrlkitError("A prompt baseline is for the base model. Call evaluate_baselines.")
-    return run_plan(EvaluationPlan(model, data, **options), {"": wording}, {}, output, overwrite, resume)[""]
-
-
-def run_plan(
-    plan: EvaluationPlan,
-    wordings: Mapping[str, int | None],
-    derived: Mapping[str, Callable[[list[Report]], Report]],
-    output: str | os.PathLike[str] | None,
-    overwrite: bool,
-    resume: bool,
 ) -> Reports:
     """A report for each wording, then those derived from them. Each is named by its folder in `output`."""
+    plan = EvaluationPlan(model, data, **options)
 
     def make(work: Path | None) -> Reports:
-        asked = {
-            name: plan.report(n, Journal(work and work / f"answers-{n}.jsonl"))
-            for name, n in wordings.items()
-        }
+        journals = {name: Journal(work and work / f"answers-{n}.jsonl") for name, n in wordings.items()}
+        asked = {name: plan.report(wording, journals[name]) for name, wording in wordings.items()}
         return asked | {name: derive(list(asked.values())) for name, derive in derived.items()}
 
     if output is None:
@@ -59,10 +51,8 @@ def run_plan(
         return make(None)
     folders = [*wordings, *derived]
     names = [Path(each, name).as_posix() for each in folders for name in EVALUATION_FILES[:3]]
-    inputs = [plan.context["data"]]
-    place = Output(
-        output, evaluations(folders), names=names, inputs=inputs, overwrite=overwrite, resume=resume
-    )
+    kind = evaluations(folders)
+    place = Output(output, kind, names=names, inputs=[data], overwrite=overwrite, resume=resume)
     plan.context["identity"]["baselines"] = list(wordings.values())
     with place.claimed(plan.context["identity"]) as finished:
         if finished:

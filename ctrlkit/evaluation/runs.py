@@ -1,6 +1,6 @@
 """Evaluations found on disk, sorted into systems (a table's rows) and test sets (its columns)."""
 
-import hashlib
+import itertools
 import json
 import logging
 import os
@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ctrlkit.errors import CtrlkitError
+from ctrlkit.errors import CtrlkitError, check_count
 from ctrlkit.evaluation.report import SUMMARY, Report
-from ctrlkit.store.output import UNFINISHED
+from ctrlkit.store.output import UNFINISHED, digest
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +52,10 @@ def question(sample: Mapping[str, Any]) -> str:
     return json.dumps([sample["prompt"], controls], sort_keys=True)
 
 
+def listed(sources: Sequence[Named] | Folder) -> Sequence[Named]:
+    return [sources] if isinstance(sources, str | os.PathLike) else sources
+
+
 def find(sources: Sequence[Named], filename: str) -> dict[Path, str | None]:
     """Each folder at or under the sources that holds `filename`, with its label."""
     found: dict[Path, str | None] = {}
@@ -73,20 +77,18 @@ def read_runs(sources: Sequence[Named]) -> list[Run]:
                 "Give a folder that `ctrlkit evaluate` wrote."
             )
     labels = find(sources, SUMMARY)
-    if not 0 < len(labels) <= MAX_EVALUATIONS:
-        raise CtrlkitError(f"That is {len(labels)} evaluations. Give from 1 to {MAX_EVALUATIONS}.")
+    check_count("read {} evaluations", len(labels), 1, MAX_EVALUATIONS)
     reports = {folder: Report.read(folder) for folder in labels}
     summaries = [report.summary for report in reports.values()]
     sets: dict[str, str] = {}
     runs = []
     for folder, report in reports.items():
-        digest = hashlib.sha256("\n".join(map(question, report.samples)).encode()).hexdigest()
-        if digest not in sets:
-            sets[digest] = _set_name(report, folder, list(sets.values()))
-        summary = report.summary
+        asked = digest(map(question, report.samples))
+        if asked not in sets:
+            sets[asked] = _set_name(report, folder, list(sets.values()))
         name = _system_name(report, labels[folder], summaries)
-        system = System(Path(summary["base_model"]).name, name, summary["decoding"])
-        runs.append(Run(folder, report, system, sets[digest]))
+        system = System(Path(report.summary["base_model"]).name, name, report.summary["decoding"])
+        runs.append(Run(folder, report, system, sets[asked]))
     return runs
 
 
@@ -105,11 +107,9 @@ def _set_name(report: Report, folder: Path, taken: Sequence[str]) -> str:
     summary = report.summary
     kind = "Ruler set" if summary.get("ruler_set") else "swept" if summary["sweep"] else None
     source = Path(summary["data"]).stem if summary["data"] else "prompts"
-    name = first = ", ".join(filter(None, (source, summary.get("split"), kind)))
-    number = 1
-    while name in taken:
-        number += 1
-        name = f"{first} #{number}"
+    first = ", ".join(filter(None, (source, summary.get("split"), kind)))
+    numbered = (f"{first} #{number}" for number in itertools.count(2))
+    name = next(each for each in numbered if each not in taken) if first in taken else first
     if name != first:
         logger.warning(
             "%s has other prompts or targets than an earlier run on '%s', so it stands apart as '%s'. "

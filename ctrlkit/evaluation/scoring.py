@@ -55,17 +55,11 @@ def summarise(
         "cut_short": mean(sample["finish_reason"] == "length" for sample in samples),
         "tokens_sampled_per_kept": ratio([(s["tokens_generated"], s["tokens_kept"]) for s in samples]),
     }
-    pairs: dict[str, list[tuple[Goal, float | None]]] = {}
-    for sample in samples:
-        for name, asked in sample["controls"].items():
-            if dials[name].gauge:
-                pairs.setdefault(name, []).append((goal_of(dials[name], asked), sample["achieved"][name]))
-    attributes = {name: control_metrics(each) for name, each in pairs.items()}
+    attributes = {}
+    for name in dict.fromkeys(name for sample in samples for name in sample["controls"] if dials[name].gauge):
+        asked = [(s["controls"][name], s["achieved"][name]) for s in samples if name in s["controls"]]
+        attributes[name] = control_metrics([(goal_of(dials[name], target), value) for target, value in asked])
     if ruler_set in attributes:
         attributes[ruler_set] |= ruler_metrics(samples, dials[ruler_set])
-    return {
-        "samples": len(samples),
-        "failed": sum("error" in sample for sample in samples),
-        "attributes": attributes,
-        "text": text,
-    }
+    failed = sum("error" in sample for sample in samples)
+    return {"samples": len(samples), "failed": failed, "attributes": attributes, "text": text}

@@ -12,14 +12,14 @@ from typing import Any
 from ctrlkit.attributes.gauge import is_number
 from ctrlkit.core.messages import as_messages
 from ctrlkit.core.request import MODES
-from ctrlkit.errors import CtrlkitError
+from ctrlkit.errors import CtrlkitError, check_count
 from ctrlkit.evaluation import plots, ruler
 from ctrlkit.evaluation.compare import tables
 from ctrlkit.evaluation.compare.document import Heading, Image, Part, to_html, to_markdown
 from ctrlkit.evaluation.intervals import prompt_key
 from ctrlkit.evaluation.judge.tally import JUDGEMENT, Judgement
 from ctrlkit.evaluation.report import CONTROL_COLUMNS, SUMMARY
-from ctrlkit.evaluation.runs import Folder, Named, Run, System, find, read_runs, titles
+from ctrlkit.evaluation.runs import Folder, Named, Run, System, find, listed, read_runs, titles
 from ctrlkit.store.lines import read_lines
 from ctrlkit.store.output import Kind, Output
 
@@ -32,6 +32,7 @@ _KEY = (
     "Rates are in percent, each above its 95% interval. An arrow gives the paired change from {}, with its "
     "95% margin. Bold marks the highest rate of a model in one decoding mode. A failed answer is a miss."
 )
+_RULERS_COUNT = "Ruler's count takes each run of letters, digits and underscores as a word."
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,7 @@ class Comparison:
         parts = [*self.tables, *self.details]
         files = {part.filename: part.png for part in parts if isinstance(part, Image)}
         files |= {"report.md": to_markdown(parts).encode(), "report.html": to_html(parts, _TITLE).encode()}
-        output = Output(
-            folder, Kind("a report", _report_files, "report.md"), names=files, overwrite=overwrite
-        )
+        output = Output(folder, _REPORT, names=files, overwrite=overwrite)
         with output.claimed(), output.publishing() as ready:
             for name, content in files.items():
                 (ready / name).write_bytes(content)
@@ -59,6 +58,9 @@ def _report_files(folder: Path) -> list[str]:
     text = (folder / "report.md").read_text(encoding="utf-8")
     images = re.findall(r"^!\[.*\]\((report-(?:wins|boxes-\d+)\.png)\)$", text, re.MULTILINE)
     return ["report.md", "report.html", *images] if text.startswith(f"# {_TITLE}\n\nBase model: ") else []
+
+
+_REPORT = Kind("a report", _report_files, "report.md")
 
 
 def compare(
@@ -71,9 +73,8 @@ def compare(
     overwrite: bool = False,
 ) -> Comparison:
     """Reads every evaluation and judgement at or under `sources`. docs/comparing.md describes the rest."""
-    if not 0 <= samples <= MAX_SAMPLES:
-        raise CtrlkitError(f"Can't show {samples} samples of each set. Choose from 0 to {MAX_SAMPLES}.")
-    sources = [sources] if isinstance(sources, str | Path) else sources
+    check_count("show {} samples of each set", samples, 0, MAX_SAMPLES)
+    sources = listed(sources)
     runs = _in_order(read_runs([s for s in sources if find([s], SUMMARY) or not find([s], JUDGEMENT)]))
     judgements = list(_current_judgements(find(sources, JUDGEMENT), runs))
     references = _references(runs, against)
@@ -132,14 +133,11 @@ def _references(runs: Sequence[Run], against: str | None) -> dict[str, System]:
     names = list(dict.fromkeys(run.system.name for run in runs))
     if against is not None and against not in names:
         raise CtrlkitError(f"No run is named '{against}'. Choose from: {'; '.join(names)}.")
-    references = {}
-    for model in dict.fromkeys(run.system.model for run in runs):
-        own = [run for run in runs if run.system.model == model]
-        named = [run for run in own if run.system.name == against]
-        prompts = [run for run in own if str(run.baseline).startswith("prompt")]
-        last = sorted(prompts, key=lambda run: str(run.baseline), reverse=True)
-        references[model] = [*named, *last, *own][0].system
-    return references
+    prompts = [run for run in runs if str(run.baseline).startswith("prompt")]
+    last_first = sorted(prompts, key=lambda run: str(run.baseline), reverse=True)
+    named = [run for run in runs if run.system.name == against]
+    preferred = [run.system for run in (*named, *last_first, *runs)]
+    return {run.system.model: next(s for s in preferred if s.model == run.system.model) for run in runs}
 
 
 def _accuracy(runs: Sequence[Run], shown: Sequence[Run], references: Mapping[str, System]) -> Iterator[Part]:
@@ -152,11 +150,7 @@ def _accuracy(runs: Sequence[Run], shown: Sequence[Run], references: Mapping[str
         if ruled:
             columns = {key: title for key, title in ruler.TITLES.items() if _scoring(ruled, name, key)}
             yield Heading(f"Ruler's level 0: {name}")
-            yield (
-                f"PM and FM are by {name}'s own measure. "
-                + "Ruler's count takes each run of letters, digits and underscores as a word."
-                * (len(columns) > 2)
-            )
+            yield f"PM and FM are by {name}'s own measure. {_RULERS_COUNT if len(columns) > 2 else ''}"
             yield tables.rates_table(ruled, name, columns, references)
         if baselines:
             yield from (Heading(f"Prompt baselines: {name}"), tables.rates_table(baselines, name, _RATES, {}))
@@ -194,9 +188,8 @@ def _samples(sets: Mapping[str, Sequence[Run]], count: int, seed: int) -> Iterat
         for index in sorted(random.Random(seed).sample(range(len(asked)), min(count, len(asked)))):
             targets = ", ".join(f"{name} = {value}" for name, value in asked[index]["controls"].items())
             yield Heading(f"{test_set}, answer {index + 1}: {targets}", 3)
-            yield from (
-                f"{m['role'].capitalize()}: {m['content']}" for m in as_messages(asked[index]["prompt"])
-            )
+            for message in as_messages(asked[index]["prompt"]):
+                yield f"{message['role'].capitalize()}: {message['content']}"
             yield tables.answers_table(runs, index)
 
 

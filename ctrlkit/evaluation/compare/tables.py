@@ -25,19 +25,8 @@ def rates_table(
     for test_set in sets:
         for key in columns:
             column = {each: scores[each, test_set][key] for each in systems if (each, test_set) in scores}
-            totals = {each: sum(hit for _, hit in found) for each, found in column.items()}
             for system, row in zip(systems, rows, strict=True):
-                if system not in column:
-                    row.append(_ABSENT)
-                    continue
-                reference = references.get(system.model)
-                others = column.get(reference) if reference and reference != system else None
-                peers = [
-                    total
-                    for each, total in totals.items()
-                    if (each.model, each.decoding) == (system.model, system.decoding)
-                ]
-                row.append(_rate_cell(column[system], others, min(peers) < totals[system] == max(peers)))
+                row.append(_rate_cell(system, column, references.get(system.model)))
     return Grid(labels, {test_set: list(columns.values()) for test_set in sets}, rows)
 
 
@@ -93,9 +82,14 @@ def _labels(runs: Sequence[Run]) -> tuple[list[str], list[list[Cell]]]:
     return ["Model", "Run", "Mode"][-len(rows[0]) :], rows
 
 
-def _rate_cell(scores: Scores, others: Scores | None, strong: bool) -> Cell:
-    change = [_change(difference(scores, others))] if others else []
-    return _interval_cell(rate_interval(scores), change, strong)
+def _rate_cell(system: System, column: Mapping[System, Scores], reference: System | None) -> Cell:
+    if system not in column:
+        return _ABSENT
+    totals = {each: sum(hit for _, hit in scores) for each, scores in column.items()}
+    peers = [totals[s] for s in column if (s.model, s.decoding) == (system.model, system.decoding)]
+    others = column.get(reference) if reference and reference != system else None
+    change = [_change(difference(column[system], others))] if others else []
+    return _interval_cell(rate_interval(column[system]), change, min(peers) < totals[system] == max(peers))
 
 
 def _interval_cell(interval: Sequence[float] | None, notes: Sequence[str] = (), strong: bool = False) -> Cell:

@@ -24,28 +24,24 @@ def replies_to(
     prompts: Mapping[str, str], judge: EndpointJudge | LocalJudge, journal: Journal
 ) -> dict[str, Opinion]:
     """A reply for each key. A refusal isn't kept, so the next run tries it again."""
-    replies = {
-        r["key"]: Opinion(r["reply"], r["finish_reason"]) for r in journal.records if r["key"] in prompts
-    }
+    saved = (record for record in journal.records if record["key"] in prompts)
+    replies = {record["key"]: Opinion(record["reply"], record["finish_reason"]) for record in saved}
     waiting = {key: prompt for key, prompt in prompts.items() if key not in replies}
-    if not waiting:
-        return replies
-
     refused: dict[str, Opinion] = {}
-    bar = progress(None, "Judging", len(prompts), "pair", initial=len(replies))
-    with bar:
 
-        def keep(key: str, reply: Opinion) -> None:
-            bar.update()
-            if reply.finish_reason != "refused":
-                replies[key] = reply
-                journal.add({"key": key, "reply": reply.text, "finish_reason": reply.finish_reason})
-                return
+    def keep(key: str, reply: Opinion) -> None:
+        bar.update()
+        if reply.finish_reason == "refused":
             refused[key] = reply
-            if not replies and len(refused) >= min(_PATIENCE, len(waiting)):
-                raise CtrlkitError(
-                    f"The judge has refused every pair so far ({reply.text}). Check --model and its options."
-                )
+        else:
+            replies[key] = reply
+            journal.add({"key": key, "reply": reply.text, "finish_reason": reply.finish_reason})
+        if not replies and len(refused) >= min(_PATIENCE, len(waiting)):
+            raise CtrlkitError(
+                f"The judge has refused every pair so far ({reply.text}). Check --model and its options."
+            )
 
-        judge.ask(waiting, keep)
+    if waiting:
+        with progress(None, "Judging", len(prompts), "pair", initial=len(replies)) as bar:
+            judge.ask(waiting, keep)
     return replies | refused

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from ctrlkit.controlled import ControlledModel
 from ctrlkit.core.request import Request, Result
-from ctrlkit.errors import CtrlkitError, first_line
+from ctrlkit.errors import CtrlkitError, check_count, first_line
 from ctrlkit.libraries import Library
 
 openai = Library("openai")
@@ -51,26 +51,16 @@ class LocalJudge:
 
 
 class EndpointJudge:
-    def __init__(
-        self,
-        model: str,
-        request: Request,
-        endpoint: str,
-        api_key_env: str | None,
-        concurrency: int,
-        retries: int,
-    ) -> None:
-        _check_endpoint(endpoint)
-        if not 1 <= concurrency <= MAX_CONCURRENCY:
-            raise CtrlkitError(
-                f"Can't send {concurrency} requests at once. Choose from 1 to {MAX_CONCURRENCY}."
-            )
-        self._key = _read_key(api_key_env)
-        self._endpoint, self._concurrency, self._retries = endpoint, concurrency, retries
+    def __init__(self, asked: dict[str, Any], key_env: str | None, concurrency: int, retries: int) -> None:
+        """`asked` is the judge as its results record it."""
+        _check_endpoint(asked["endpoint"])
+        check_count("send {} requests at once", concurrency, 1, MAX_CONCURRENCY)
+        self._key = _read_key(key_env)
+        self._endpoint, self._concurrency, self._retries = asked["endpoint"], concurrency, retries
         self._options: dict[str, Any] = {
-            "model": model,
-            "temperature": request.temperature,
-            "max_completion_tokens": request.max_tokens or openai.omit,
+            "model": asked["model"],
+            "temperature": asked["temperature"],
+            "max_completion_tokens": asked["max_tokens"] or openai.omit,
             # The client would otherwise send an OpenAI account's details from the environment to any server.
             "extra_headers": {
                 "Authorization": f"Bearer {self._key}" if self._key else openai.omit,
@@ -110,14 +100,12 @@ class EndpointJudge:
             choice = client.chat.completions.create(messages=messages, **self._options).choices[0]
             text = self._scrub(choice.message.content or "")
             return Opinion(text, "length" if choice.finish_reason == "length" else "stop")
-        except openai.APIStatusError as error:
-            cause = self._scrub(first_line(error))[:300]
-            if error.status_code in _REFUSALS:
-                return Opinion(cause, "refused")
-            if error.status_code in (401, 403):
-                cause = f"status {error.status_code}: name a variable that holds its key with --api-key-env"
         except openai.OpenAIError as error:
-            cause = self._scrub(first_line(error))[:300]
+            cause, status = self._scrub(first_line(error))[:300], getattr(error, "status_code", None)
+            if status in _REFUSALS:
+                return Opinion(cause, "refused")
+            if status in (401, 403):
+                cause = f"status {status}: name a variable that holds its key with --api-key-env"
         except (AttributeError, LookupError, TypeError, ValueError):
             cause = "its reply is not a chat completion"
         raise CtrlkitError(

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +17,7 @@ from ctrlkit.evaluation.judge.prompt import judge_prompt, read_verdict
 from ctrlkit.evaluation.judge.tally import JUDGEMENT, Judgement, tally
 from ctrlkit.evaluation.outputs import JUDGED, JUDGEMENT_FILES, REPLIES
 from ctrlkit.evaluation.report import SUMMARY
-from ctrlkit.evaluation.runs import Folder, Named, Run, find, question, read_runs, titles
+from ctrlkit.evaluation.runs import Folder, Named, Run, find, listed, question, read_runs, titles
 from ctrlkit.store.lines import Journal, write_lines
 from ctrlkit.store.output import Output
 
@@ -50,19 +49,12 @@ def judge(
         raise CtrlkitError("A key is for a server, and none is assumed. Name one with --endpoint.")
     if limit is not None and limit < 1:
         raise CtrlkitError(f"The limit is {limit}, but must be 1 or more.")
-    asker = (
-        LocalJudge(model, request, model_options)
-        if endpoint is None
-        else EndpointJudge(model, request, endpoint, api_key_env, concurrency, retries)
-    )
-    ours, other = _read(runs, against)
     asked = {"model": model, "endpoint": endpoint, "temperature": temperature, "max_tokens": max_tokens}
-    setup = {
-        "judge": asked,
-        "runs": [str(r.folder) for r in ours],
-        "against": str(other.folder),
-        "seed": seed,
-    }
+    local = LocalJudge(model, request, model_options)
+    asker = local if endpoint is None else EndpointJudge(asked, api_key_env, concurrency, retries)
+    ours, other = _read(runs, against)
+    folders = [str(run.folder) for run in ours]
+    setup = {"judge": asked, "runs": folders, "against": str(other.folder), "seed": seed}
     folder = Path(output).expanduser() if output is not None else ours[0].folder / "judgement"
     paired = [_pairs(run, other, seed, limit) for run in ours]
     waiting = [pair for pairs in paired for pair in pairs if pair["outcome"] is None]
@@ -72,11 +64,8 @@ def judge(
     keys = [hashlib.sha256(json.dumps([asked, prompt]).encode()).hexdigest() for prompt in prompts]
     place = Output(folder, JUDGED, names=JUDGEMENT_FILES, overwrite=True)
     with place.claimed():
-        if (
-            (folder / JUDGEMENT).exists()
-            and not overwrite
-            and Judgement.read(folder).summary["setup"] != setup
-        ):
+        keeping = (folder / JUDGEMENT).exists() and not overwrite
+        if keeping and Judgement.read(folder).summary["setup"] != setup:
             raise CtrlkitError(
                 f"{folder} holds a judgement of other runs, or by another judge or seed. "
                 "Pass --overwrite, or another --output."
@@ -115,7 +104,7 @@ def _read(runs: Sequence[Named] | Folder, against: Folder) -> tuple[list[Run], R
     theirs = find([against], SUMMARY)
     if len(theirs) > 1:
         raise CtrlkitError(f"{against} holds {len(theirs)} evaluations. Give --against one of them.")
-    found = read_runs([*([runs] if isinstance(runs, str | os.PathLike) else runs), against])
+    found = read_runs([*listed(runs), against])
     ours = [run for run in found if run.folder not in theirs]
     if not ours:
         raise CtrlkitError("A run can't be judged against itself. Give --against another evaluation.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ctrlkit.core.terminal import format_table
-from ctrlkit.errors import CtrlkitError, first_line
+from ctrlkit.errors import explaining
 from ctrlkit.evaluation.intervals import prompt_key, rate_interval
 from ctrlkit.evaluation.outputs import JUDGEMENT
 from ctrlkit.evaluation.plots import win_bars
@@ -22,14 +22,10 @@ COUNTS = {"judged": "Judged", "unreadable": "Unreadable", "failed": "Failed", "u
 def tally(pairs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Counts, and each rate as `(rate, lower, upper)`, or None where there is no verdict to take it over."""
     counts = Counter(pair["outcome"] for pair in pairs)
-    judged = [
-        (prompt_key(pair), pair["outcome"], pair["verdict"]) for pair in pairs if pair["outcome"] in OUTCOMES
-    ]
-    scores = {wanted: [(prompt, outcome == wanted) for prompt, outcome, _ in judged] for wanted in OUTCOMES}
-    scores["win_or_tie"] = [(prompt, outcome != "loss") for prompt, outcome, _ in judged]
-    scores["chose_first"] = [
-        (prompt, verdict == "a") for prompt, outcome, verdict in judged if outcome != "tie"
-    ]
+    judged = [(prompt_key(pair), pair) for pair in pairs if pair["outcome"] in OUTCOMES]
+    scores = {each: [(key, pair["outcome"] == each) for key, pair in judged] for each in OUTCOMES}
+    scores["win_or_tie"] = [(key, pair["outcome"] != "loss") for key, pair in judged]
+    scores["chose_first"] = [(key, p["verdict"] == "a") for key, p in judged if p["outcome"] != "tie"]
     rates = {key: rate_interval(found) if found else None for key, found in scores.items()}
     return rates | {key: counts[key] for key in COUNTS} | {"judged": len(judged)}
 
@@ -42,13 +38,9 @@ class Judgement:
     @classmethod
     def read(cls, folder: Path) -> "Judgement":
         """The summary alone."""
-        try:
+        with explaining(f"Can't read {folder / JUDGEMENT}", "Judge again, with --overwrite."):
             judgement = cls(read_figures(folder / JUDGEMENT))
             str(judgement)
-        except (ValueError, LookupError, TypeError) as error:
-            raise CtrlkitError(
-                f"Can't read {folder / JUDGEMENT} ({first_line(error)}). Judge again, with --overwrite."
-            ) from error
         return judgement
 
     def bars(self) -> list[tuple[str, list[float]]]:
