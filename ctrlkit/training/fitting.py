@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +74,7 @@ def fit(settings: TrainingSettings, gauges: Sequence[Gauge], rows: Sequence[Row]
     logger.info(corpus.summary())
 
     with ExitStack() as stack:
-        chosen = {f.name: getattr(settings, f.name) for f in fields(settings) if f.name not in _INCIDENTAL}
+        chosen = {name: value for name, value in vars(settings).items() if name not in _INCIDENTAL}
         launch = {"processes": processes.count(), "zero_stage": settings.zero_stage}
         spread = launch if processes.launched() else {}
         identity = chosen | {
@@ -92,10 +92,8 @@ def fit(settings: TrainingSettings, gauges: Sequence[Gauge], rows: Sequence[Row]
             logger.info("The run in %s has already finished.", folder.path)
             return
         variables = folder.confirm(identity)["_template_variables"]
-        conditioner = Conditioner(
-            settings.method, corpus.dials, ChatEncoder(tokenizer, variables, base.eos_ids)
-        )
-        examples, steps = plan_examples(corpus, conditioner, settings)
+        encoder = ChatEncoder(tokenizer, variables, base.eos_ids)
+        examples, steps = plan_examples(corpus, Conditioner(settings.method, corpus.dials, encoder), settings)
 
         if device.type == "cpu":
             reuse_memory()
@@ -109,16 +107,11 @@ def fit(settings: TrainingSettings, gauges: Sequence[Gauge], rows: Sequence[Row]
             stack.enter_context(zero.enabled(device))
         kind = zero.ZeroTrainer if settings.zero_stage else ControlTrainer
         trainer = kind(learner, examples, settings, folder, steps, mixed)
-        logger.info(
-            "Fine-tuning %s with %s, on %s in %s.", settings.model, settings.method, device, _name(dtype)
-        )
+        logger.info(f"Fine-tuning {settings.model} with {settings.method}, on {device} in {_name(dtype)}.")
         if spread:
-            logger.info(
-                "Processes: %d, under %s. Rows a step: %d.",
-                processes.count(),
-                f"ZeRO-{settings.zero_stage}" if settings.zero_stage else "DDP",
-                len(examples) // steps,
-            )
+            under = f"ZeRO-{settings.zero_stage}" if settings.zero_stage else "DDP"
+            rows_a_step = len(examples) // steps
+            logger.info(f"Processes: {processes.count()}, under {under}. Rows a step: {rows_a_step}.")
         latest = processes.on_first(folder.latest_checkpoint)
         trainer.train(resume_from_checkpoint=str(latest) if latest else None)
 
@@ -163,10 +156,8 @@ def plan_examples(
     epochs = settings.epochs or _default_epochs(count, len(corpus.dials), settings.data is None)
     per_step = settings.batch_size * settings.gradient_accumulation * processes.count()
     steps = settings.max_steps or math.ceil(round(epochs * count, 6) / per_step)
-    positions = np.array(
-        [[dial.position(row.values[dial.name]) for dial in corpus.dials] for row in corpus.rows]
-    )
-    order = draw_rows(balancing_weights(positions), steps * per_step, settings.seed)
+    positions = [[dial.position(row.values[dial.name]) for dial in corpus.dials] for row in corpus.rows]
+    order = draw_rows(balancing_weights(np.array(positions)), steps * per_step, settings.seed)
     dropout = settings.control_dropout
     if dropout is None:
         # The paper never drops its one control. Feedback needs a few free rows, to judge endings with.

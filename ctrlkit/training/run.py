@@ -27,9 +27,8 @@ def train(
     An attribute is an installed one's name, or an object. `options` are the fields of `TrainingSettings`.
     Under a launcher such as torchrun, every process makes the same call.
     """
-    if attributes:
-        options["attributes"] = list(attributes) if isinstance(attributes, list | tuple) else [attributes]
-    return run_training(plan_training(TrainingSettings.create(recipe, **options), recipe))
+    settings = TrainingSettings.create(recipe, attributes=attributes, **options)
+    return run_training(plan_training(settings, recipe))
 
 
 def run_training(plan: TrainingPlan) -> Path:
@@ -38,8 +37,6 @@ def run_training(plan: TrainingPlan) -> Path:
         if plan.held_out:
             logger.info("Held %d prompts out of training, for the closing evaluation.", len(plan.held_out))
         if len(plan.rows) < plan.available:
-            logger.info(
-                "Drew %s of %s rows at random (max_rows).", f"{len(plan.rows):,}", f"{plan.available:,}"
-            )
+            logger.info(f"Drew {len(plan.rows):,} of {plan.available:,} rows at random (max_rows).")
         fit(plan.settings, plan.gauges, plan.rows, plan.folder)
     return plan.folder.path

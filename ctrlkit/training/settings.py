@@ -91,12 +91,12 @@ class TrainingSettings:
             raise CtrlkitError(
                 f"The setting zero_stage is {self.zero_stage}, but must be 2, 3, or 0 for none."
             )
-        if self.resume and self.overwrite:
-            raise CtrlkitError("--resume and --overwrite contradict each other. Keep one.")
 
     @classmethod
     def create(cls, recipe: str | os.PathLike[str] | None = None, **options: Any) -> "TrainingSettings":
-        """A recipe's settings, with `options` on top."""
+        """A recipe's settings, with `options` on top. `attributes` may be one, or several."""
+        if given := options.pop("attributes", None):
+            options["attributes"] = list(given) if isinstance(given, list | tuple) else [given]
         merged = read_recipe(Path(recipe), options) if recipe else options
         known = [each.name for each in fields(cls)]
         for key in merged.keys() - set(known):
@@ -107,15 +107,7 @@ class TrainingSettings:
 
 
 _SHARES = {"warmup", "control_dropout", "early_endings", "late_endings", "data_style", "shortened_answers"}
-_MAY_BE_ZERO = {
-    *_SHARES,
-    "weight_decay",
-    "max_grad_norm",
-    "seed",
-    "eval_prompts",
-    "zero_stage",
-    "counting_weight",
-}
+_MAY_BE_ZERO = {"weight_decay", "max_grad_norm", "seed", "eval_prompts", "zero_stage", "counting_weight"}
 
 
 def _check(name: str, value: Any, annotation: Any) -> None:

@@ -42,9 +42,8 @@ class Sweep:
 
     @property
     def best(self) -> Trial:
-        return min(
-            (trial for trial in self.trials if trial.summary), key=lambda trial: trial.cost(self.metric)
-        )
+        finished = (trial for trial in self.trials if trial.summary)
+        return min(finished, key=lambda trial: trial.cost(self.metric))
 
     def __str__(self) -> str:
         best = self.best
@@ -55,12 +54,9 @@ class Sweep:
         titles = [f"{name} " * (len(names) > 1) + CONTROL_COLUMNS[key][0] for name, key in columns]
         rows = []
         for trial in self.trials:
-            cells = ["-"] * (len(columns) + len(texts))
-            if found := trial.summary:
-                cells = [
-                    show(found["attributes"][name][key], CONTROL_COLUMNS[key][1]) for name, key in columns
-                ]
-                cells += [show(found["text"].get(key), "%") for key in texts]
+            found = trial.summary or {"attributes": {name: {} for name in names}, "text": {}}
+            cells = [show(found["attributes"][n].get(key), CONTROL_COLUMNS[key][1]) for n, key in columns]
+            cells += [show(found["text"].get(key), "%") for key in texts]
             note = "best" if trial is best else "failed" if trial.error else ""
             rows.append((f"{trial.epochs:g}", f"{trial.learning_rate:g}", *cells, note))
         header = ("epochs", "learning rate", *titles, *(TEXT_ROWS[key][0] for key in texts), "")

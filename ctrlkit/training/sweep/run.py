@@ -10,7 +10,7 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -65,12 +65,9 @@ def sweep(
     **options: Any,
 ) -> Sweep:
     """docs/comparing.md describes each argument. `options` are the settings of `train`."""
-    if attributes:
-        options["attributes"] = list(attributes) if isinstance(attributes, list | tuple) else [attributes]
+    settings = TrainingSettings.create(recipe, attributes=attributes, **options)
     # A recipe's step count would override the grid's epochs.
-    settings = replace(
-        TrainingSettings.create(recipe, **options), max_steps=None, resume=False, overwrite=False
-    )
+    settings = replace(settings, max_steps=None, resume=False, overwrite=False)
     grid = [
         replace(settings, epochs=count, learning_rate=rate)
         for count, rate in itertools.product(dict.fromkeys(epochs), dict.fromkeys(learning_rates))
@@ -127,13 +124,10 @@ def sweep(
         with place.publishing() as ready:
             for name in (_IDENTITY, *files):
                 shutil.copy(folder / name, ready)
-            write_figures(
-                ready / _RESULTS, {"metric": metric, "best": best, "trials": [*map(asdict, trials)]}
-            )
+            results = {"metric": metric, "best": best, "trials": [asdict(trial) for trial in trials]}
+            write_figures(ready / _RESULTS, results)
             if by_name and isinstance(settings.data, str):
-                (ready / _BEST).write_text(
-                    _recipe(replace(settings, **best), folder / _BEST), encoding="utf-8"
-                )
+                (ready / _BEST).write_bytes(_recipe(replace(settings, **best), folder / _BEST))
     return found
 
 
@@ -145,20 +139,14 @@ def _trial(
     point: TrainingSettings, output: Output, decoding: str, launcher: str | None, discard: bool
 ) -> Trial:
     assert point.epochs and point.learning_rate
-    folder = output.path
-    place = folder / _trial_name(point)
+    place = output.path / _trial_name(point)
     model, scores = place / "model", place / "evaluation"
     if not (scores / SUMMARY).exists():
-        subset: dict[str, Any] = {
-            "data": str(folder / _TRAINING),
-            "output": str(model),
-            "resume": True,
-            "eval_prompts": 0,
-        }
+        subset = replace(point, data=str(output.path / _TRAINING), output=str(model), **_FROM_SUBSET)
         try:
-            _train(replace(point, **subset | _FROM_SUBSET), launcher, output, place / "recipe.yaml")
+            _train(replace(subset, resume=True, eval_prompts=0), launcher, output, place / "recipe.yaml")
             gc.collect()
-            _score(point, model, folder / _SELECTION, decoding, scores)
+            _score(point, model, output.path / _SELECTION, decoding, scores)
         except CtrlkitError as error:
             # A rate that is too high diverges, and the rest of the grid is still worth running.
             logger.warning("The trial failed. %s", error)
@@ -175,7 +163,7 @@ def _train(settings: TrainingSettings, launcher: str | None, output: Output, rec
         run_training(plan_training(settings))
         return
     with output.writing(recipe) as aside:
-        aside.write_text(_recipe(settings, recipe), encoding="utf-8")
+        aside.write_bytes(_recipe(settings, recipe))
     # Its output joins the progress on stderr.
     if status := subprocess.call([*shlex.split(launcher), "train", "--recipe", str(recipe)], stdout=2):
         raise CtrlkitError(f"The launcher stopped with status {status}. Its messages are above.")
@@ -203,10 +191,9 @@ def _reference(settings: TrainingSettings) -> str | None:
 def _changed(settings: TrainingSettings) -> dict[str, Any]:
     """The settings that differ from their defaults."""
     usual = TrainingSettings(attributes=[None])
-    values = {each.name: getattr(settings, each.name) for each in fields(settings)}
-    return {name: value for name, value in values.items() if value != getattr(usual, name)}
+    return {name: value for name, value in vars(settings).items() if value != getattr(usual, name)}
 
 
-def _recipe(settings: TrainingSettings, path: Path) -> str:
+def _recipe(settings: TrainingSettings, path: Path) -> bytes:
     body = yaml.safe_dump(_changed(settings), sort_keys=False)
-    return f"# ctrlkit train --recipe {shlex.quote(str(path))}\n{body}"
+    return f"# ctrlkit train --recipe {shlex.quote(str(path))}\n{body}".encode()
