@@ -46,7 +46,7 @@ from ctrlkit.store.output import UNFINISHED
 @options.model
 def evaluate(folder: str, untuned: bool, baseline: str | None, attributes: Any, **given: Any) -> None:
     """Score a checkpoint or a baseline. Prints a table, and writes the summary, the samples and plots."""
-    described, reference = options.take(given, "bounds", "attribute_settings"), given.pop("reference")
+    described = options.take(given, "bounds", "attribute_settings")
     if not (baseline in (None, "all") or str(baseline).isdecimal()):
         raise CtrlkitError(f"Can't read --baseline {baseline}. Give all, or a prompt's number such as 3.")
     if attributes and not (baseline or untuned):
@@ -69,8 +69,6 @@ def evaluate(folder: str, untuned: bool, baseline: str | None, attributes: Any, 
     else:
         model = base_with_dials(folder, attributes, **described | model_options)
     chosen: dict[str, Any] = options.only_given(given) | {"columns": columns, "output": output}
-    if reference:
-        chosen["reference"] = options.reference_model(reference)
     if baseline:
         reports = evaluate_baselines(model, wording=None if baseline == "all" else int(baseline), **chosen)
         click.echo("\n\n\n".join(map(str, reports.values())))

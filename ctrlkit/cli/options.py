@@ -107,9 +107,5 @@ def take_columns(given: dict[str, Any]) -> Columns:
     return Columns(*(given.pop(f"{kind}_column") for kind in ("prompt", "answer", "context")))
 
 
-def reference_model(name: str) -> str | None:
-    return None if name.lower() == "none" else name
-
-
 def echo_json(record: object) -> None:
     click.echo(json.dumps(record, ensure_ascii=False))

@@ -12,7 +12,6 @@ import ctrlkit
 from ctrlkit.cli import options
 from ctrlkit.cli.options import SOURCE, option
 from ctrlkit.core.request import MODES
-from ctrlkit.data.rows import Columns
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.store.card import example_value
 from ctrlkit.store.manifest import METHODS
@@ -83,17 +82,9 @@ def _evaluate_briefly(folder: Path, plan: TrainingPlan) -> None:
     if settings.eval_prompts and plan.gauges:
         if settings.data is not None and not plan.held_out:
             click.echo("The data has too few prompts to spare, so these are the built-in ones.", err=True)
+        records = as_records(plan.held_out) or None
         try:
-            report = ctrlkit.evaluate(
-                model,
-                as_records(plan.held_out) or None,
-                columns=Columns(labels=tuple(settings.label_columns)),
-                limit=settings.eval_prompts,
-                interference_prompts=0,
-                reference=options.reference_model(settings.reference),
-                clamp=True,
-            )
-            click.echo(report)
+            click.echo(ctrlkit.evaluate(model, records, limit=settings.eval_prompts, **settings.scoring))
         except CtrlkitError as error:
             click.echo(f"The model is saved, but its evaluation couldn't run. {error}", err=True)
     targets = " ".join(f"--set {name}={example_value(dial)}" for name, dial in model.dials.items())

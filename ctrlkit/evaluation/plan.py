@@ -52,6 +52,7 @@ class EvaluationPlan:
     ) -> None:
         """docs/evaluation.md describes each argument. `options` are fields of `Request`."""
         manifest, ranges, controls = model.manifest, ranges or {}, dict(controls or {})
+        reference = None if str(reference).lower() == "none" else reference
         options.setdefault("decoding", "search" if manifest.method == "feedback" else "plain")
         template = Request("", controls, seed=seed, **options)
         typed = [*controls.items(), *((name, v) for name, values in (sweep or {}).items() for v in values)]
@@ -103,8 +104,8 @@ class EvaluationPlan:
         started, judge, count = time.perf_counter(), self._judge, self._scored
         results, goals = answer_cases(self.model, self._cases, self._template, wording, journal)
         figures, samples = score(results[:count], goals[:count], judge, self.context["ruler_set"])
-        if judge and (answers := [answer_text(row) for row in self._rows if answer_text(row)]):
-            figures["data_answers"] = ending_metrics(ending_verdicts(answers, [True] * len(answers), judge))
+        if self._own_endings:
+            figures["data_answers"] = ending_metrics(self._own_endings)
         if results[count:]:
             figures["interference"] = interference(results[count:], self._free, self.context["ranges"])
         figures["baseline"] = f"prompt-{wording}" if wording else None
@@ -112,6 +113,12 @@ class EvaluationPlan:
         names, cases = list(self.model.dials), self._cases[:count]
         samples = [with_columns(each, case.row, names) for each, case in zip(samples, cases, strict=True)]
         return Report(self.context | figures, samples)
+
+    @cached_property
+    def _own_endings(self) -> list[str]:
+        """Of the data's own answers, which are the same for every baseline."""
+        answers = list(filter(None, map(answer_text, self._rows)))
+        return ending_verdicts(answers, [True] * len(answers), self._judge) if self._judge else []
 
     @cached_property
     def _judge(self) -> Reference | None:

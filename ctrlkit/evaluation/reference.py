@@ -24,7 +24,6 @@ class Reference:
         self._device = loading.choose_device(device)
         self._encoder = ChatEncoder(loading.load_tokenizer(name), template_variables())
         self._lm = loading.load_lm(name, None, loading.choose_dtype(None, self._device)).to(self._device)
-        self._complete: dict[tuple[int, ...], bool] = {}
         self._marks = torch.tensor(self._encoder.mark_ids, device=self._device)
 
     def endings(self, texts: Sequence[str]) -> list[str]:
@@ -35,14 +34,9 @@ class Reference:
         verdicts = ["list" if ends_on_list_item(text) else "incomplete" for text in texts]
         marked = [i for i, text in enumerate(texts) if verdicts[i] != "list" and final_mark(text)]
         contexts = [self._encoder.encode_text(texts[i][: final_mark(texts[i])])[-CONTEXT:] for i in marked]
-        # The data's own answers come back with every baseline.
-        new = [context for context in contexts if tuple(context) not in self._complete]
-        for index, logits in self._logits(new, [1] * len(new)):
-            likelihood = float(logits[-1].softmax(-1)[self._marks].sum())
-            self._complete[tuple(new[index])] = likelihood >= LIKELY_ENOUGH
-        for index, context in zip(marked, contexts, strict=True):
-            if self._complete[tuple(context)]:
-                verdicts[index] = "complete"
+        for index, logits in self._logits(contexts, [1] * len(contexts)):
+            if float(logits[-1].softmax(-1)[self._marks].sum()) >= LIKELY_ENOUGH:
+                verdicts[marked[index]] = "complete"
         return verdicts
 
     def losses(self, prompts: Sequence[Messages], texts: Sequence[str]) -> list[tuple[float, int]]:

@@ -59,7 +59,7 @@ def summarise(
     for name in dict.fromkeys(name for sample in samples for name in sample["controls"] if dials[name].gauge):
         asked = [(s["controls"][name], s["achieved"][name]) for s in samples if name in s["controls"]]
         attributes[name] = control_metrics([(goal_of(dials[name], target), value) for target, value in asked])
-    if ruler_set in attributes:
+    if ruler_set and ruler_set in attributes:
         attributes[ruler_set] |= ruler_metrics(samples, dials[ruler_set])
     failed = sum("error" in sample for sample in samples)
     return {"samples": len(samples), "failed": failed, "attributes": attributes, "text": text}

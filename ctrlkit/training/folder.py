@@ -8,10 +8,6 @@ from ctrlkit.store.output import Identity, Output, differences
 
 
 class RunFolder(Output):
-    @property
-    def staging(self) -> Path:
-        return self.scratch
-
     def confirm(self, identity: Identity) -> Identity:
         """Checks that this process sees the folder that the first claimed, and has the same run in mind."""
         if (saved := self.begun()) is None:
@@ -30,11 +26,11 @@ class RunFolder(Output):
         return max(saved, key=lambda path: int(path.name.rpartition("-")[2]), default=None)
 
     def stage(self, name: str) -> None:
-        (self.staging / name).mkdir()
+        (self.scratch / name).mkdir()
 
     def keep_checkpoint(self, name: str) -> None:
         older = list(self.work.glob("checkpoint-*"))
         with self.writing(self.work / name) as aside:
-            (self.staging / name).rename(aside)
+            (self.scratch / name).rename(aside)
         for checkpoint in older:
             shutil.rmtree(checkpoint)

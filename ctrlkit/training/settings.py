@@ -9,6 +9,7 @@ from typing import Any, get_args, get_origin
 
 from ctrlkit.attributes.gauge import is_number
 from ctrlkit.core.defaults import DEFAULT_MODEL, DEFAULT_REFERENCE
+from ctrlkit.data.rows import Columns
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.store.manifest import METHODS
 from ctrlkit.training.recipes import read_recipe
@@ -91,6 +92,12 @@ class TrainingSettings:
             raise CtrlkitError(
                 f"The setting zero_stage is {self.zero_stage}, but must be 2, 3, or 0 for none."
             )
+
+    @property
+    def scoring(self) -> dict[str, Any]:
+        """The options of `evaluate` for rows that were held out of this run's data."""
+        columns = Columns(labels=tuple(self.label_columns))
+        return {"columns": columns, "reference": self.reference, "interference_prompts": 0, "clamp": True}
 
     @classmethod
     def create(cls, recipe: str | os.PathLike[str] | None = None, **options: Any) -> "TrainingSettings":

@@ -110,7 +110,7 @@ class ControlTrainer(Trainer):
         super()._maybe_log_save_evaluate(loss, grad_norm, *others, **options)
 
     def _get_output_dir(self, trial: Any) -> str:
-        return str(self.folder.staging)
+        return str(self.folder.scratch)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         name = f"checkpoint-{self.state.global_step}"

@@ -20,7 +20,6 @@ from ctrlkit.evaluation.intervals import prompt_key
 from ctrlkit.evaluation.judge.tally import JUDGEMENT, Judgement
 from ctrlkit.evaluation.report import CONTROL_COLUMNS, SUMMARY
 from ctrlkit.evaluation.runs import Folder, Named, Run, System, find, listed, read_runs, titles
-from ctrlkit.store.lines import read_lines
 from ctrlkit.store.output import Kind, Output
 
 logger = logging.getLogger(__name__)
@@ -104,9 +103,9 @@ def _current_judgements(folders: Iterable[Path], runs: Sequence[Run]) -> Iterato
     """Those whose answers are still the ones in these evaluations."""
     texts = {str(run.folder): {None, *(sample["text"] for sample in run.report.samples)} for run in runs}
     for folder in folders:
-        judgement, pairs = Judgement.read(folder), list(read_lines(folder / "pairs.jsonl"))
-        judged = [(pair["run"], pair["text"]) for pair in pairs]
-        judged += [(judgement.summary["setup"]["against"], pair["other_text"]) for pair in pairs]
+        judgement = Judgement.read(folder)
+        judged = [(pair["run"], pair["text"]) for pair in judgement.pairs]
+        judged += [(judgement.summary["setup"]["against"], pair["other_text"]) for pair in judgement.pairs]
         if all(text in texts[run] for run, text in judged if run in texts):
             yield judgement
         else:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from ctrlkit.evaluation.intervals import prompt_key, rate_interval
 from ctrlkit.evaluation.outputs import JUDGEMENT
 from ctrlkit.evaluation.plots import win_bars
 from ctrlkit.evaluation.report import read_figures, write_figures
-from ctrlkit.store.lines import write_lines
+from ctrlkit.store.lines import read_lines, write_lines
 
 OUTCOMES = ("win", "tie", "loss")
 RATES = {"win": "Win", "tie": "Tie", "loss": "Loss", "win_or_tie": "Win or tie", "chose_first": "Chose first"}
@@ -33,13 +33,12 @@ def tally(pairs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Judgement:
     summary: dict[str, Any]
-    pairs: list[dict[str, Any]] = field(default_factory=list)
+    pairs: list[dict[str, Any]]
 
     @classmethod
     def read(cls, folder: Path) -> "Judgement":
-        """The summary alone."""
         with explaining(f"Can't read {folder / JUDGEMENT}", "Judge again, with --overwrite."):
-            judgement = cls(read_figures(folder / JUDGEMENT))
+            judgement = cls(read_figures(folder / JUDGEMENT), list(read_lines(folder / "pairs.jsonl")))
             str(judgement)
         return judgement
 

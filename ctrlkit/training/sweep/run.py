@@ -21,7 +21,6 @@ from ctrlkit.attributes.protocol import Attribute
 from ctrlkit.attributes.registry import get_gauges
 from ctrlkit.controlled import ControlledModel
 from ctrlkit.core.request import Request
-from ctrlkit.data.rows import Columns
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.evaluation.report import SUMMARY, Report, read_figures, write_figures
 from ctrlkit.evaluation.run import evaluate
@@ -100,8 +99,8 @@ def sweep(
         "rows": hashlib.sha256(json.dumps(texts).encode()).hexdigest(),
         "decoding": decoding,
     }
-    if reference := _reference(settings):
-        load_config(reference)
+    if settings.reference.lower() != "none":
+        load_config(settings.reference)
     # A sweep never replaces a trial, and its other files follow from those.
     place = Output(output, _SWEEP, inputs=[settings.model, settings.data, recipe], overwrite=True)
     folder = place.path
@@ -169,23 +168,10 @@ def _train(settings: TrainingSettings, launcher: str | None, output: Output, rec
         raise CtrlkitError(f"The launcher stopped with status {status}. Its messages are above.")
 
 
-def _score(settings: TrainingSettings, model: Path, selection: Path, decoding: str, output: Path) -> None:
+def _score(settings: TrainingSettings, folder: Path, selection: Path, decoding: str, output: Path) -> None:
     objects = [each for each in settings.attributes if not isinstance(each, str)]
-    evaluate(
-        ControlledModel.from_pretrained(model, attributes=objects, load=False, device=settings.device),
-        selection,
-        columns=Columns(labels=tuple(settings.label_columns)),
-        reference=_reference(settings),
-        interference_prompts=0,
-        decoding=decoding,
-        clamp=True,
-        output=output,
-        resume=True,
-    )
-
-
-def _reference(settings: TrainingSettings) -> str | None:
-    return None if settings.reference.lower() == "none" else settings.reference
+    model = ControlledModel.from_pretrained(folder, attributes=objects, load=False, device=settings.device)
+    evaluate(model, selection, decoding=decoding, output=output, resume=True, **settings.scoring)
 
 
 def _changed(settings: TrainingSettings) -> dict[str, Any]:
