@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any
 from ctrlkit.attributes.hookspecs import hookimpl
 from ctrlkit.attributes.protocol import Attribute, BaseAttribute
 from ctrlkit.attributes.registry import get_attribute
+from ctrlkit.core.request import Request, Result
 from ctrlkit.errors import CtrlkitError
 
 if TYPE_CHECKING:
     from ctrlkit.controlled import ControlledModel as ControlledModel
-    from ctrlkit.core.request import Request as Request
-    from ctrlkit.core.request import Result as Result
     from ctrlkit.evaluation.compare.report import compare as compare
     from ctrlkit.evaluation.judge.run import judge as judge
     from ctrlkit.evaluation.run import evaluate as evaluate
@@ -22,15 +21,13 @@ __version__ = "0.1.0"
 
 _LAZY = {
     "ControlledModel": "ctrlkit.controlled",
-    "Request": "ctrlkit.core.request",
-    "Result": "ctrlkit.core.request",
     "compare": "ctrlkit.evaluation.compare.report",
     "evaluate": "ctrlkit.evaluation.run",
     "judge": "ctrlkit.evaluation.judge.run",
     "sweep": "ctrlkit.training.sweep.run",
     "train": "ctrlkit.training.run",
 }
-__all__ = ["Attribute", "BaseAttribute", "CtrlkitError", "get_attribute", "hookimpl"]
+__all__ = ["Attribute", "BaseAttribute", "CtrlkitError", "Request", "Result", "get_attribute", "hookimpl"]
 __all__.extend(_LAZY)
 
 

@@ -15,7 +15,7 @@ from ctrlkit import CtrlkitError, Result
 from ctrlkit.core.dial import Dial, number_text
 from ctrlkit.model import loading
 from ctrlkit.model.conditioning import instruction
-from ctrlkit.store.card import exported_card, model_card
+from ctrlkit.store.card import model_card
 from ctrlkit.store.fingerprint import weights_fingerprint
 from ctrlkit.store.manifest import MANIFEST, read_manifest, write_manifest
 from ctrlkit.training.learner import Learner
@@ -141,7 +141,7 @@ def test_a_manifest_with_a_wrong_value_gets_a_message(tmp_path, change):
         read_manifest(folder)
 
 
-@pytest.mark.parametrize("card", [model_card, exported_card])
+@pytest.mark.parametrize("card", [model_card, lambda manifest: model_card(manifest, exported=True)])
 def test_markdown_in_a_name_stays_text_in_the_card(card):
     name = "![a](b) <img src=x> `c` | **d**"
     manifest = read_manifest(RELEASED / "cie_full")

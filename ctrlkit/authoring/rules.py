@@ -168,9 +168,7 @@ def grows(gauge: Gauge) -> None:
     measured = (_unfinished(gauge, text) for text in _GROWING[:: 10 if gauge.slow else 1])
     for old, new in pairwise(value for value in measured if value is not None):
         if new < old:
-            raise CtrlkitError(
-                f"The value fell from {range_text(old, new)} as text was added. Remove `grows`."
-            )
+            raise CtrlkitError(f"The value fell from {range_text(old, new)} as text grew. Remove `grows`.")
 
 
 def tolerance(gauge: Gauge) -> Remark:

@@ -43,9 +43,7 @@ def bootstrap(**given: Any) -> None:
 
     output = run(columns=columns, **options.only_given(given))
     names = " ".join(f"--attribute {name}" for name in given["attributes"])
-    click.echo(
-        f"\nRead some of them, then:\n  ctrlkit train {names} --data {shlex.quote(str(output))}", err=True
-    )
+    click.echo(f"\nRead some, then:\n  ctrlkit train {names} --data {shlex.quote(str(output))}", err=True)
 
 
 binning_options = options.together(

@@ -53,9 +53,7 @@ class Dial:
         lower, upper = _ends(self.name, target)
         least, most = self.trained
         if any(end is not None and not is_number(end) for end in (lower, upper)):
-            raise CtrlkitError(
-                f"{self.name}={target} is not a number. Choose from {range_text(least, most)}."
-            )
+            raise CtrlkitError(f"{self.name}={target} is not a number. Use {range_text(least, most)}.")
         low, high = -math.inf if lower is None else lower, math.inf if upper is None else upper
         if low > high:
             raise CtrlkitError(f"The range {self.name}={target} is reversed. Put the lower end first.")
@@ -92,9 +90,7 @@ def _ends(name: str, target: Any) -> tuple[Any, Any]:
         target = target[0] if len(target) == 1 else target
     ends = tuple(target) if isinstance(target, list | tuple) else (target, target)
     if len(ends) != 2 or ends == (None, None):
-        raise CtrlkitError(
-            f"Can't read the target for {name}. Give a number (50) or a range (40:60 or :100)."
-        )
+        raise CtrlkitError(f"Can't read the target for {name}. Give a number (50) or a range (40:60, :100).")
     return ends[0], ends[1]
 
 

@@ -23,9 +23,7 @@ def as_messages(prompt: object) -> Messages:
         try:
             message["content"].encode()
         except UnicodeEncodeError:
-            raise CtrlkitError(
-                "The prompt holds half of a character (a lone surrogate). Remove it."
-            ) from None
+            raise CtrlkitError("The prompt holds half a character (a lone surrogate). Remove it.") from None
     if prompt[-1]["role"] != "user":
         raise CtrlkitError("The prompt's last message must be the user's.")
     if not prompt[-1]["content"].strip():

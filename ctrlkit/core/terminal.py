@@ -10,11 +10,9 @@ from tqdm import tqdm
 
 def progress(items: Iterable[Any] | None, title: str, total: int, unit: str, **options: Any) -> Any:
     """On stderr, and sparse when that is a log file."""
-    interval = 0.2 if sys.stderr.isatty() else 15
+    pause = 0.2 if sys.stderr.isatty() else 15
     options.setdefault("disable", logging.getLogger("ctrlkit").level > logging.INFO)
-    return tqdm(
-        items, title, total, unit=unit, smoothing=0.02, mininterval=interval, maxinterval=60, **options
-    )
+    return tqdm(items, title, total, unit=unit, smoothing=0.02, mininterval=pause, maxinterval=60, **options)
 
 
 def format_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:

@@ -88,9 +88,7 @@ def _find(source: str | os.PathLike[str], split: str | None, scope: Scope) -> An
     if os.path.isdir(location) or (hub_id and not os.path.isdir(hub_id[1])):
         return load_split(location, config, split, scope, lambda path: kind_of(path) in KINDS)
     if config or not os.path.exists(location):
-        raise CtrlkitError(
-            f"The file '{source}' does not exist. Check its path, or give a Hub id as owner/name."
-        )
+        raise CtrlkitError(f"The file '{source}' does not exist. Check it, or give a Hub id as owner/name.")
     # A build's one --split is for those of its sources that have splits.
     if split not in (None, "train") and not scope.streamed and kind_of(Path(location)) != ".xlsx":
         raise CtrlkitError(f"{source} is one file, so it has no split '{split}'. Leave out --split.")

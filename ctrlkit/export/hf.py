@@ -7,7 +7,7 @@ from transformers import GenerationConfig
 
 from ctrlkit.export.plan import RECORD
 from ctrlkit.export.stock import StockModel
-from ctrlkit.store.card import exported_card
+from ctrlkit.store.card import model_card
 
 
 def write_folder(stock: StockModel, path: Path) -> None:
@@ -22,7 +22,7 @@ def write_folder(stock: StockModel, path: Path) -> None:
     lm.save_pretrained(path)
     stock.tokenizer.save_pretrained(path)
     controls = {d.name: {"range": d.trained, "grid": stock.grids.get(d.name)} for d in manifest.dials}
-    (path / "README.md").write_text(exported_card(manifest), encoding="utf-8")
+    (path / "README.md").write_text(model_card(manifest, exported=True), encoding="utf-8")
     files = sorted(each.relative_to(path).as_posix() for each in path.rglob("*") if each.is_file())
     record = {"method": manifest.method, "controls": controls, "files": files}
     (path / RECORD).write_text(json.dumps(record) + "\n", encoding="utf-8")

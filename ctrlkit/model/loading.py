@@ -1,8 +1,7 @@
 """Opens a transformers model on the right device, in the right precision."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 from ctrlkit.core.chat import template_variables
-from ctrlkit.errors import CtrlkitError, first_line
+from ctrlkit.errors import CtrlkitError, explaining
 from ctrlkit.store.fingerprint import weights_fingerprint
 from ctrlkit.store.manifest import UNTUNED, Manifest
 
@@ -45,17 +44,11 @@ def choose_dtype(dtype: str | None, device: torch.device, exact_on_cpu: bool = F
     return torch.bfloat16 if native else torch.float32
 
 
-@contextmanager
-def opening(name: str) -> Iterator[None]:
+def opening(name: str) -> AbstractContextManager[None]:
     if not sys.stderr.isatty():
         transformers_logging.disable_progress_bar()
-    try:
-        yield
-    except (OSError, ValueError, SafetensorError) as error:
-        raise CtrlkitError(
-            f"Can't open the model '{name}' ({first_line(error)}). Give a Hub id that you can reach, or a "
-            "folder with a causal language model in safetensors."
-        ) from error
+    remedy = "Give a Hub id that you can reach, or a folder with a causal language model in safetensors."
+    return explaining(f"Can't open the model '{name}'", remedy, OSError, ValueError, SafetensorError)
 
 
 def load_config(name: str, revision: str | None = None) -> Any:

@@ -33,9 +33,7 @@ def locate(source: str | os.PathLike[str], revision: str | None = None, token: s
     if (folder / UNFINISHED).is_dir():
         raise CtrlkitError(f"The run in {folder} hasn't finished. Repeat its `ctrlkit train` with --resume.")
     cause = f"{folder} has no {MANIFEST}" if folder.exists() else f"{folder} doesn't exist"
-    raise CtrlkitError(
-        f"{cause}. Give the folder that `ctrlkit train` wrote, or hf://OWNER/NAME for the Hub."
-    )
+    raise CtrlkitError(f"{cause}. Give a folder that `ctrlkit train` wrote, or hf://OWNER/NAME for the Hub.")
 
 
 def is_hub_id(source: str) -> bool:
@@ -87,15 +85,11 @@ def push(
                 "over them, or choose another name."
             )
         if found.private and not private:
-            logger.warning(
-                "%s was already private, and stays so. Its settings page can change that.", repo_id
-            )
+            logger.warning("%s was already private, and stays so. Its settings can change that.", repo_id)
         contents: dict[str, Path | bytes] = {name: folder / name for name in record["files"]}
         contents[MANIFEST] = (json.dumps(record, indent=2, sort_keys=True) + "\n").encode()
-        if (folder / CARD).is_file():
-            contents[CARD] = (
-                (folder / CARD).read_bytes().replace(FOLDER_PLACEHOLDER.encode(), repo_id.encode())
-            )
+        if (card := folder / CARD).is_file():
+            contents[CARD] = card.read_bytes().replace(FOLDER_PLACEHOLDER.encode(), repo_id.encode())
         operations = [client.CommitOperationAdd(name, content) for name, content in contents.items()]
         api.create_commit(repo_id, operations, commit_message="Upload a ctrlkit checkpoint")
     return str(address)

@@ -4,8 +4,8 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from importlib import metadata
@@ -17,7 +17,7 @@ from ctrlkit.attributes.gauge import Gauge, check_bounds
 from ctrlkit.attributes.protocol import Attribute
 from ctrlkit.attributes.registry import get_gauges, installed
 from ctrlkit.core.dial import Dial, Goal, Target
-from ctrlkit.errors import CtrlkitError, first_line
+from ctrlkit.errors import CtrlkitError, explaining
 
 FORMAT_VERSION = 1
 MANIFEST = "ctrlkit.json"
@@ -26,6 +26,7 @@ METHODS = ("feedback", "cie", "ruler", "prompt")
 UNTUNED = "untuned"
 """The method of a base model that is run as it is."""
 _ADAPTER = "adapter_model.safetensors"
+_REMEDY = "Copy it again, or train again."
 _HASH_LIMIT = 256 * 2**20
 
 _PROBE_PROMPT = "Describe the harbor, its boats and the people who work there."
@@ -57,9 +58,7 @@ class Manifest:
         names = [dial.name for dial in self.dials]
         for name in controls:
             if name not in names:
-                raise CtrlkitError(
-                    f"This checkpoint has no control '{name}'. Its controls: {', '.join(names)}."
-                )
+                raise CtrlkitError(f"This model has no control '{name}'. Its controls: {', '.join(names)}.")
         return [dial.goal(controls[dial.name], clamp) for dial in self.dials if dial.name in controls]
 
 
@@ -150,18 +149,13 @@ def read_manifest(folder: Path, attributes: Iterable[Attribute] = ()) -> Manifes
         return Manifest(dials=tuple(_dial(each, given) for each in record["attributes"]), **fields)
 
 
-@contextmanager
-def _reading(folder: Path, name: str = MANIFEST) -> Iterator[None]:
-    try:
-        yield
-    except CtrlkitError:
-        raise
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise _damaged(folder, f"{name} can't be read: {first_line(error)}") from error
+def _reading(folder: Path, name: str = MANIFEST) -> AbstractContextManager[None]:
+    failure = f"The checkpoint in {folder} is damaged: {name} can't be read"
+    return explaining(failure, _REMEDY, ValueError, LookupError, TypeError, AttributeError)
 
 
 def _damaged(folder: Path, cause: str) -> CtrlkitError:
-    return CtrlkitError(f"The checkpoint in {folder} is damaged ({cause}). Copy it again, or train again.")
+    return CtrlkitError(f"The checkpoint in {folder} is damaged ({cause}). {_REMEDY}")
 
 
 def _fingerprint(path: Path) -> dict[str, Any]:

@@ -55,9 +55,7 @@ def fit(settings: TrainingSettings, gauges: Sequence[Gauge], rows: Sequence[Row]
             f"The logger '{name}' isn't installed, or isn't one of Trainer's. Try tensorboard or wandb."
         )
     if settings.zero_stage and not processes.launched():
-        logger.info(
-            "One process has nothing to shard, so zero_stage is ignored. Launch with torchrun to use it."
-        )
+        logger.info("One process has nothing to shard, so zero_stage is ignored. Use torchrun for that.")
         settings = replace(settings, zero_stage=0)
     if settings.zero_stage:
         zero.check(device)

@@ -77,21 +77,15 @@ class TrainingSettings:
         if self.method not in METHODS:
             raise CtrlkitError(f"There is no method '{self.method}'. Use one of {', '.join(METHODS)}.")
         if self.label_columns and self.method == "feedback":
-            raise CtrlkitError(
-                "Feedback has to measure text, which a labelled column can't. Add --method cie."
-            )
+            raise CtrlkitError("Feedback measures text, which a labelled column can't. Add --method cie.")
         if self.label_columns and self.data is None:
             raise CtrlkitError("The starter set has no labelled columns. Give your own rows with --data.")
         if self.label_columns and self.shortened_answers:
             raise CtrlkitError("A shortened answer's labelled columns are unknown. Remove shortened_answers.")
         if self.counting_weight and self.method == "feedback":
-            raise CtrlkitError(
-                "Feedback tells the model its count. Remove counting_weight, or change --method."
-            )
+            raise CtrlkitError("Feedback needs no counting_weight. Remove it, or change --method.")
         if self.zero_stage not in ZERO_STAGES:
-            raise CtrlkitError(
-                f"The setting zero_stage is {self.zero_stage}, but must be 2, 3, or 0 for none."
-            )
+            raise CtrlkitError(f"zero_stage is {self.zero_stage}, but must be 2, 3, or 0 for none.")
 
     @property
     def scoring(self) -> dict[str, Any]:

@@ -119,10 +119,8 @@ class ControlTrainer(Trainer):
         processes.on_first(lambda: self.folder.keep_checkpoint(name))
 
     def _save(self, output_dir: str, state_dict: Any = None) -> None:
-        trainable = {
-            name: each.detach() for name, each in self.model.named_parameters() if each.requires_grad
-        }
-        save_file(trainable, Path(output_dir, _WEIGHTS))
+        weights = {name: each.detach() for name, each in self.model.named_parameters() if each.requires_grad}
+        save_file(weights, Path(output_dir, _WEIGHTS))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         saved = load_file(Path(resume_from_checkpoint, _WEIGHTS))
