@@ -21,6 +21,7 @@ from ctrlkit.engines.local.opening import open_local_engine
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.model import loading
 from ctrlkit.model.conditioning import Conditioner
+from ctrlkit.model.device_map import DeviceMap, read_device_map
 from ctrlkit.store import hub
 from ctrlkit.store.hub import locate
 from ctrlkit.store.manifest import UNTUNED, Manifest, read_manifest
@@ -37,6 +38,7 @@ class ControlledModel:
         folder: Path | None = None,
         *,
         device: str | None = None,
+        device_map: DeviceMap | None = None,
         dtype: str | None = None,
         batch_size: int = 32,
         fast: bool = True,
@@ -48,6 +50,7 @@ class ControlledModel:
             )
         self.manifest, self.folder, self._batch_size, self._fast = manifest, folder, batch_size, fast
         self.device = loading.choose_device(device)
+        self.device_map = read_device_map(device_map)
         self.dtype = loading.choose_dtype(dtype, self.device, exact_on_cpu=True)
         source = (str(folder), None) if folder else (manifest.base_model, manifest.base_revision)
         encoder = ChatEncoder(loading.load_tokenizer(*source), manifest.template_variables, manifest.eos_ids)
@@ -69,8 +72,8 @@ class ControlledModel:
         """Opens a checkpoint: a folder, or a Hub id, which `revision` and `token` go with.
 
         `attributes` hands back any that were trained as objects rather than plugins. `options` are `device`,
-        `dtype`, `batch_size`, and `fast=False` for transformers' own layers and cache, a row at a time.
-        With `load=False` the weights wait for the first answer.
+        `device_map`, `dtype`, `batch_size`, and `fast=False` for transformers' own layers and cache, a row at
+        a time. With `load=False` the weights wait for the first answer.
         """
         path = locate(folder, revision, token)
         model = cls(read_manifest(path, attributes), path, **options)
@@ -86,6 +89,7 @@ class ControlledModel:
         dtype = str(self.dtype).removeprefix("torch.")
         options = {
             "device": str(self.device),
+            "device_map": self.device_map,
             "dtype": dtype,
             "batch_size": self._batch_size,
             "fast": self._fast,
@@ -168,7 +172,7 @@ class ControlledModel:
                 self.manifest,
                 self.folder,
                 self.conditioner,
-                self.device,
+                self.device_map or self.device,
                 self.dtype,
                 self._batch_size,
                 self._fast,

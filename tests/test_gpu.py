@@ -17,6 +17,18 @@ def test_a_model_learns_control_in_the_precision_chosen_for_the_card(base, tmp_p
     assert sum(not result.missed for result in results) >= 19
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_a_model_trains_on_the_second_card_and_answers_across_both(base, tmp_path):
+    before = torch.cuda.max_memory_allocated(0)
+    folder = tiny.train_toy(base, tmp_path, device="cuda:1")
+    assert torch.cuda.max_memory_allocated(0) == before
+    places = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.layers.0": 0}
+    places |= {"model.layers.1": 1, "model.norm": 1, "lm_head": 1}
+    requests = mixed_requests(7, max_tokens=16, budget=2)
+    one, two = (tiny.open_toy(folder, device="cuda", dtype="float32", device_map=m) for m in (None, places))
+    assert list(two.generate_each(requests)) == list(one.generate_each(requests))
+
+
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_lora_trains_and_the_fast_path_gives_the_plain_paths_text(tmp_path, monkeypatch, architecture):
     monkeypatch.setattr("ctrlkit.engines.local.tracing._STEPS_BEFORE_TRACING", 4)

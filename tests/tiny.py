@@ -2,12 +2,20 @@
 
 import random
 import statistics
+import sys
+from contextlib import suppress
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import ctrlkit
+
+with pytest.MonkeyPatch.context() as patch, suppress(ImportError):
+    # On some CPUs its import would fetch a kernel from the Hub, and PEFT imports it for any adapter.
+    patch.setitem(sys.modules, "kernels", None)
+    import bitsandbytes  # noqa: F401
 
 NOUNS = ["cat", "dog", "bird", "fish", "tree", "rock", "moon", "star"]
 OTHERS = ["red", "big", "old", "wet", "runs", "sees", "likes", "near", "the", "and"]
@@ -35,6 +43,33 @@ ARCHITECTURES = {
     "mixtral": SIZES | {"num_local_experts": 4},
     "lfm2": SIZES | {"layer_types": ["conv", "full_attention"]},
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512},
+}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+GRANITE = SIZES | MAMBA | {"shared_intermediate_size": 64, "position_embedding_type": "rope"}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+UNUSUAL = {
+    "granitemoehybrid": GRANITE | {"layer_types": ["attention", "attention"], "num_local_experts": 0},
+    "falcon_h1": SIZES | MAMBA | {"mamba_d_ssm": 128},
+    "nemotron_h": SIZES
+    | {"num_hidden_layers": 3, "layers_block_type": ["mamba", "attention", "mlp"], "head_dim": 16}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 1, "chunk_size": 8},
+    "llama4": SIZES
+    | {"head_dim": 16, "intermediate_size_mlp": 64, "num_local_experts": 2, "attention_chunk_size": 8},
+    "mistral3": SIZES | {"head_dim": 16},
+    "gemma4_text": SIZES
+    | SLIDING
+    | {"global_head_dim": 512, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 512},
+    "qwen2_moe": SIZES
+    | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+    "phi3": SIZES,
+    "nemotron": SIZES,
+    "diffllama": SIZES,
+    "rwkv": {"hidden_size": 64, "num_hidden_layers": 2},
+}
+"""Tried only where a test names them."""
+MULTIMODAL = {
+    "llama4": VISION | {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
+    "mistral3": VISION | {"head_dim": 8},
 }
 
 
@@ -95,9 +130,16 @@ def make_tokenizer(template=CHATML):
 def make_base(folder, architecture="llama", template=CHATML, dtype=torch.float32, **changes):
     tokenizer = make_tokenizer(template)
     tokens = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(architecture, **ARCHITECTURES[architecture] | tokens | changes)
+    sizes, kind = (
+        (ARCHITECTURES | UNUSUAL)[architecture] | tokens | changes,
+        transformers.AutoModelForCausalLM,
+    )
+    if architecture in MULTIMODAL:
+        sizes = {"text_config": sizes, "vision_config": dict(MULTIMODAL[architecture])}
+        kind = transformers.AutoModelForImageTextToText
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
+    lm = kind.from_config(transformers.AutoConfig.for_model(architecture, **sizes))
+    (lm if dtype == torch.float32 else lm.to(dtype)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 

@@ -14,7 +14,7 @@ from ctrlkit.errors import CtrlkitError
 
 Decorator = Callable[[Any], Any]
 SOURCE = "FILE_OR_HUB_ID"
-FOR_MODEL = ("device", "dtype", "batch_size")
+FOR_MODEL = ("device", "device_map", "dtype", "batch_size")
 
 
 def option(names: str, value: Any, help: str | None = None, **more: Any) -> Decorator:
@@ -80,7 +80,8 @@ columns = together(
 measuring = together(bounds, settings, columns)
 hardware = together(
     option("--device", str, "cpu, cuda, cuda:1 or mps.  [default: the best at hand]"),
-    option("--dtype", str, "float32 or bfloat16.  [default: chosen for the device]"),
+    option("--device-map", "MAP", "auto, or JSON, to spread a model over GPUs and memory."),
+    option("--dtype", str, "float32, bfloat16 or float16.  [default: chosen for the device]"),
 )
 model = together(hardware, option("--batch-size", int, "Answers decoded at once.  [default: 32]"))
 decoding = together(

@@ -23,7 +23,7 @@ class Reference:
         self.name = name
         self._device = loading.choose_device(device)
         self._encoder = ChatEncoder(loading.load_tokenizer(name), template_variables())
-        self._lm = loading.load_lm(name, None, loading.choose_dtype(None, self._device)).to(self._device)
+        self._lm = loading.load_lm(name, None, loading.choose_dtype(None, self._device), self._device)
         self._marks = torch.tensor(self._encoder.mark_ids, device=self._device)
 
     def endings(self, texts: Sequence[str]) -> list[str]:

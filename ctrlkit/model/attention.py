@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from ctrlkit.model.device_map import input_device
+
 NAME = "ctrlkit"
 _SHORT = 512
 """Up to this many tokens, a whole matrix of attention scores is small enough to keep."""
@@ -27,7 +29,30 @@ def supports_layouts(lm: Any) -> bool:
         and set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
         and not getattr(config, "attn_logit_softcapping", None)
         and not getattr(config, "alibi", False)
+        and _decodes_alike(lm)
     )
+
+
+@torch.no_grad()
+def _decodes_alike(lm: Any) -> bool:
+    """Tries a few tokens both ways. Some models drop the layout, or attend twice in a layer."""
+    places = torch.arange(8, device=input_device(lm))
+    ids, memory = places[None] + 10, Memory()
+    expected = lm(input_ids=ids, use_cache=False).logits[0, -1].float()
+    lm.set_attn_implementation(NAME)
+    try:
+        lm(input_ids=ids, position_ids=places[None], use_cache=False, layout=Packed([8], 0, [memory]))
+        cache = {
+            layer: (keys[None].clone(), values[None].clone()) for layer, (keys, values) in memory.items()
+        }
+        last = Stepped(cache, places[-1:], places)
+        found = lm(input_ids=ids[:, -1:], position_ids=places[None, -1:], use_cache=False, layout=last)
+    except (TypeError, RuntimeError):
+        return False
+    finally:
+        lm.set_attn_implementation(lm.get_correct_attn_implementation(None))
+    is_exact = all(each.dtype == torch.float32 for each in lm.parameters())
+    return bool((found.logits[0, -1] - expected).std() <= (0.01 if is_exact else 0.25) * expected.std())
 
 
 def _window(module: Any) -> int | None:
@@ -58,7 +83,7 @@ class Packed:
     shared: int = 0
     memories: list[Memory] | None = None
     """If given, one for each sequence, to be filled with its keys and values."""
-    _masks: dict[tuple[int | None, ...], Tensor] = field(default_factory=dict)
+    _masks: dict[tuple[Any, ...], Tensor] = field(default_factory=dict)
 
     @classmethod
     def of(cls, ids: Sequence[Sequence[int]], alike: int) -> "Packed":
@@ -98,13 +123,17 @@ class Packed:
             scale = settings["scale"] or width**-0.5
             scores = torch.baddbmm(mask, q.reshape(groups, -1, width), k[0].mT, alpha=scale)
             return (scores.softmax(-1) @ v[0]).view(1, heads, new, -1)
+        if not q.is_cpu:
+            # Of the GPU's fused kernels, the one that takes a mask or float32 can't share keys between heads.
+            k, v = (each.repeat_interleave(heads // groups, dim=1) for each in (k, v))
+        settings = settings | {"enable_gqa": q.is_cpu}
         if new == seen and (window is None or seen <= window):
-            return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True, **settings)
-        return scaled_dot_product_attention(q, k, v, self._mask(q, seen, window), enable_gqa=True, **settings)
+            return scaled_dot_product_attention(q, k, v, is_causal=True, **settings)
+        return scaled_dot_product_attention(q, k, v, self._mask(q, seen, window), **settings)
 
     def _mask(self, query: Tensor, seen: int, window: int | None, repeats: int = 1) -> Tensor:
         new = query.shape[2]
-        key = new, seen, window, repeats
+        key = new, seen, window, repeats, query.device
         if key not in self._masks:
             visible = torch.ones(new, seen, dtype=torch.bool, device=query.device).tril(seen - new)
             visible = visible.triu(seen - new - window + 1) if window else visible
@@ -119,20 +148,25 @@ class Stepped:
     cache: dict[int, tuple[Tensor, Tensor]]  # each (rows, heads, capacity, width)
     positions: Tensor  # (batch,)
     columns: Tensor  # (longest,): 0, 1, 2, ...
-    _masks: dict[int | None, Tensor] = field(default_factory=dict)
+    _masks: dict[tuple[int | None, torch.device], tuple[Tensor, tuple[Tensor, Tensor]]] = field(
+        default_factory=dict
+    )
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, settings: Scoring
     ) -> Tensor:  # (batch, heads, 1, width) -> (batch, 1, heads, width)
-        if window not in self._masks:
-            age = (self.positions[:, None] - self.columns)[:, None, None]
-            self._masks[window] = _additive((age >= 0) & (age < window) if window else age >= 0, query.dtype)
+        if (window, query.device) not in self._masks:
             self._batch, self._longest = self.positions.shape[0], self.columns.shape[0]
-            self._places = torch.arange(self._batch, device=query.device), self.positions
+            age = (self.positions[:, None] - self.columns)[:, None, None].to(query.device)
+            self._masks[window, query.device] = (
+                _additive((age >= 0) & (age < window) if window else age >= 0, query.dtype),
+                (torch.arange(self._batch, device=query.device), self.positions.to(query.device)),
+            )
+        mask, places = self._masks[window, query.device]
         keys, values = self.cache[layer]
         # Not `scatter_`, which on a CPU copies a whole bfloat16 cache to fp32 and back.
-        keys.transpose(1, 2).index_put_(self._places, key.squeeze(2))
-        values.transpose(1, 2).index_put_(self._places, value.squeeze(2))
+        keys.transpose(1, 2).index_put_(places, key.squeeze(2))
+        values.transpose(1, 2).index_put_(places, value.squeeze(2))
         # Heads that share a key head become its queries, so keys are read once and never repeated.
         _, heads, _, width = query.shape
         groups = keys.shape[1]
@@ -140,7 +174,7 @@ class Stepped:
             query.reshape(self._batch, groups, -1, width),
             keys[: self._batch, :, : self._longest],
             values[: self._batch, :, : self._longest],
-            attn_mask=self._masks[window],
+            attn_mask=mask,
             **settings,
         )
         return output.reshape(self._batch, 1, heads, -1)

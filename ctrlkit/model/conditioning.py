@@ -33,6 +33,9 @@ class Tokens:
     def __getitem__(self, part: slice) -> "Tokens":
         return Tokens(self.ids[part], self.signal[part])
 
+    def followed_by(self, token: int, signal: Signal) -> "Tokens":
+        return Tokens([*self.ids, token], np.concatenate([self.signal, signal[None]]))
+
     @property
     def silent(self) -> int:
         """How many tokens come before the first signal."""

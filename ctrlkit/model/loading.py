@@ -1,23 +1,40 @@
 """Opens a transformers model on the right device, in the right precision."""
 
+import logging
 import sys
-from contextlib import AbstractContextManager, suppress
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+)
 from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 from ctrlkit.core.chat import template_variables
-from ctrlkit.errors import CtrlkitError, explaining
+from ctrlkit.errors import CtrlkitError, first_line
+from ctrlkit.model.device_map import DeviceMap, input_device, read_device_map
 from ctrlkit.store.fingerprint import weights_fingerprint
 from ctrlkit.store.manifest import UNTUNED, Manifest
 
+logger = logging.getLogger(__name__)
+
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 CPU_HAS_BFLOAT16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+Placement = DeviceMap | torch.device | None
+"""One device for the whole model, a map, or None for the CPU."""
 
 
 def choose_device(device: str | None = None) -> torch.device:
@@ -28,27 +45,43 @@ def choose_device(device: str | None = None) -> torch.device:
         raise CtrlkitError(f"'{device}' is not a device. Use cpu, cuda, cuda:1 or mps.") from error
     if chosen.type not in ("cpu", best.type):
         raise CtrlkitError(f"This machine has no {chosen.type} device that torch can use. Try {best.type}.")
+    if chosen.type != "cpu" and (chosen.index or 0) >= (count := torch.accelerator.device_count()):
+        raise CtrlkitError(f"This machine has no {chosen}. Its last is {chosen.type}:{count - 1}.")
     return chosen
 
 
-def choose_dtype(dtype: str | None, device: torch.device, exact_on_cpu: bool = False) -> torch.dtype:
-    """bfloat16 where the hardware computes in it, and float32 elsewhere."""
+def choose_dtype(
+    dtype: str | None, device: torch.device, exact_on_cpu: bool = False, backward: bool = False
+) -> torch.dtype:
+    """bfloat16 where the hardware computes in it. Other GPUs take 16 bits too, but not for `backward`."""
     if dtype is not None:
         if dtype not in DTYPES:
             raise CtrlkitError(f"'{dtype}' is not a precision. Use one of {', '.join(DTYPES)}.")
         return DTYPES[dtype]
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = device.type == "cpu" and not exact_on_cpu and CPU_HAS_BFLOAT16
-    return torch.bfloat16 if native else torch.float32
+    if device.type == "cpu":
+        return torch.bfloat16 if CPU_HAS_BFLOAT16 and not exact_on_cpu else torch.float32
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8:
+        return torch.bfloat16
+    if backward:
+        return torch.float32
+    return torch.bfloat16 if device.type == "mps" else torch.float16
 
 
-def opening(name: str) -> AbstractContextManager[None]:
+@contextmanager
+def opening(name: str) -> Iterator[None]:
     if not sys.stderr.isatty():
         transformers_logging.disable_progress_bar()
-    remedy = "Give a Hub id that you can reach, or a folder with a causal language model in safetensors."
-    return explaining(f"Can't open the model '{name}'", remedy, OSError, ValueError, SafetensorError)
+    try:
+        yield
+    except ImportError as error:
+        raise CtrlkitError(
+            f"The model '{name}' needs a package that is missing ({first_line(error)}). Install it."
+        ) from error
+    except (OSError, ValueError, SafetensorError) as error:
+        raise CtrlkitError(
+            f"Can't open the model '{name}' ({first_line(error)}). Give a Hub id that you can reach, or a "
+            "folder with a causal language model in safetensors."
+        ) from error
 
 
 def load_config(name: str, revision: str | None = None) -> Any:
@@ -58,24 +91,68 @@ def load_config(name: str, revision: str | None = None) -> Any:
 
 def load_tokenizer(name: str, revision: str | None = None) -> Any:
     with opening(name):
-        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
-
-
-def load_lm(name: str, revision: str | None, dtype: torch.dtype) -> Any:
-    # A configuration could otherwise name a kernel on the Hub, which is code too.
-    no_code = {"trust_remote_code": False, "attn_implementation": None, "experts_implementation": None}
-    with opening(name):
-        return AutoModelForCausalLM.from_pretrained(
-            name, revision=revision, dtype=dtype, use_safetensors=True, **no_code
+        # Where mistral-common is installed, its tokenizer would be chosen, and that has no chat template.
+        return AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=False, mistral_format=False
         )
 
 
-def load_base(manifest: Manifest, dtype: torch.dtype) -> Any:
+def quantisation(config: Any) -> str | None:
+    """The name of the method, such as `bitsandbytes` or `awq`."""
+    for part in (config, config.get_text_config()):
+        if settings := getattr(part, "quantization_config", None):
+            method = dict(settings).get("quant_method", "bitsandbytes")
+            return getattr(method, "value", method)
+    return None
+
+
+def load_lm(name: str, revision: str | None, dtype: torch.dtype, device_map: Placement = None) -> Any:
+    """Already in place, so never call `.to` on it. Its inputs go to `input_device(lm)`."""
+    # cuDNN's attention, the default on an H100, plans anew for every length, and ours change at each call.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    places = device_map if isinstance(device_map, torch.device) else read_device_map(device_map)
+    is_text = type(load_config(name, revision)) in MODEL_FOR_CAUSAL_LM_MAPPING
+    # Most weights that a map leaves on disk are read from the model's own files. Converted ones go here.
+    offload = TemporaryDirectory(prefix="ctrlkit-")
+    # A configuration could otherwise name a kernel on the Hub, which is code too.
+    no_code = {"trust_remote_code": False, "attn_implementation": None, "experts_implementation": None}
+    with opening(name):
+        lm, report = (AutoModelForCausalLM if is_text else AutoModelForImageTextToText).from_pretrained(
+            name,
+            revision=revision,
+            dtype=dtype,
+            device_map=places,
+            offload_folder=offload.name,
+            use_safetensors=True,
+            output_loading_info=True,
+            **no_code,
+        )
+    weakref.finalize(lm, offload.cleanup)
+    if missing := sorted(report["missing_keys"]):
+        raise CtrlkitError(
+            f"The model '{name}' has no weights for {missing[0]}. Give a whole language model."
+        )
+    if dtype == torch.float16 and _overflows(lm):
+        logger.warning("%s overflows in float16, so it runs in float32.", name)
+        del lm
+        return load_lm(name, revision, torch.float32, device_map)
+    return lm
+
+
+@torch.no_grad()
+def _overflows(lm: Any) -> bool:
+    """A model's largest activations are at its first token."""
+    first = getattr(lm.config.get_text_config(), "bos_token_id", None) or 0
+    ids = torch.tensor([[first, *range(10, 26)]], device=input_device(lm))
+    return not lm(input_ids=ids, use_cache=False).logits.isfinite().all()
+
+
+def load_base(manifest: Manifest, dtype: torch.dtype, device_map: Placement = None) -> Any:
     """The very model that the manifest was made from."""
     name = manifest.base_model
     if manifest.base_fingerprint and _identify(name)[1] != manifest.base_fingerprint:
         raise CtrlkitError(f"{name}'s weights have changed since training. Put them back, or train again.")
-    return load_lm(name, manifest.base_revision, dtype)
+    return load_lm(name, manifest.base_revision, dtype, device_map)
 
 
 def _identify(name: str) -> tuple[str | None, str | None]:

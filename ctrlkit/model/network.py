@@ -9,6 +9,7 @@ from transformers.modeling_utils import slice_logits_to_keep
 
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.model.controls import Controls
+from ctrlkit.model.device_map import input_device
 
 EMBEDDING, HEAD = -1, -2
 """Sites where feedback is added. Any other site is the index of a layer, and means that layer's input."""
@@ -46,10 +47,17 @@ class Network(nn.Module):
         # Kept after the call, since gradient checkpointing runs the layers' hooks again in the backward pass.
         self._slots: tuple[Tensor, Tensor] | None = None
         self._feedback: dict[int, Tensor] = {}
+        self._keep: Tensor | None = None
+        # Not `logits_to_keep`, which some models lack, and which must be on the last layer's device.
+        site_module(lm, HEAD).register_forward_pre_hook(self._pick_positions)
         if controls is not None:
             site_module(lm, EMBEDDING).register_forward_hook(self._write_embeddings)
             for site in set(controls.sites) - {EMBEDDING}:
                 site_module(lm, site).register_forward_pre_hook(partial(self._add_to_input, site))
+
+    @property
+    def device(self) -> torch.device:
+        return input_device(self.lm)
 
     def forward(self, input_ids: Tensor, signal: Tensor, keep: Tensor | None = None, **options: Any) -> Any:
         """The model's output. `keep` picks the positions that need logits, as a mask or as indices."""
@@ -59,16 +67,27 @@ class Network(nn.Module):
             self._feedback = dict(zip(self.controls.sites, feedback.unbind(-2), strict=True))
             if keep is not None and HEAD in self._feedback:
                 self._feedback[HEAD] = slice_logits_to_keep(self._feedback[HEAD], keep)
-        return self.lm(input_ids=input_ids, logits_to_keep=0 if keep is None else keep, **options)
+        self._keep = keep
+        try:
+            return self.lm(input_ids=input_ids, **options)
+        finally:
+            self._keep = None
+
+    def _pick_positions(self, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        if self._keep is None:
+            return inputs
+        return (slice_logits_to_keep(inputs[0], self._keep.to(inputs[0].device)), *inputs[1:])
 
     def _write_embeddings(self, module: nn.Module, inputs: Any, embeddings: Tensor) -> Tensor:
         if self._slots is None:
             return embeddings
         is_slot, slots = self._slots
-        return self._add(EMBEDDING, torch.where(is_slot, slots.to(embeddings.dtype), embeddings))
+        return self._add(
+            EMBEDDING, torch.where(is_slot.to(embeddings.device), slots.to(embeddings), embeddings)
+        )
 
     def _add_to_input(self, site: int, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         return (self._add(site, inputs[0]), *inputs[1:])
 
     def _add(self, site: int, hidden: Tensor) -> Tensor:
-        return hidden + self._feedback[site].to(hidden.dtype) if site in self._feedback else hidden
+        return hidden + self._feedback[site].to(hidden) if site in self._feedback else hidden

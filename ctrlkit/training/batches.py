@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -32,9 +33,19 @@ class Collator:
         if self.attention != attention.NAME and not self.attention.startswith("flash_attention"):
             # Padding on the right needs no mask: no real token looks to its right.
             return batch | {name: pad_sequence(column, batch_first=True) for name, column in columns.items()}
-        # FlashAttention finds the sequences from their positions, and can't share a beginning.
+        # FlashAttention can't share a beginning.
         shares = self.attention == attention.NAME
         alike = min(min(each.silent, len(each.ids) - len(each.labels)) for each in examples) if shares else 0
         layout = attention.Packed.of([each.ids for each in examples], alike)
         batch |= {name: layout.pack(column) for name, column in columns.items()}
-        return batch | {"position_ids": layout.positions()} | ({"layout": layout} if shares else {})
+        return (
+            batch
+            | {"position_ids": layout.positions()}
+            | ({"layout": layout} if shares else _edges(layout.lengths))
+        )
+
+
+def _edges(lengths: Sequence[int]) -> dict[str, Any]:
+    """Where FlashAttention's sequences part. Some models never show it the positions, which would tell it."""
+    edges, longest = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), max(lengths)
+    return {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges, "max_length_q": longest, "max_length_k": longest}

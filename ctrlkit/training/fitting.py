@@ -28,7 +28,7 @@ from ctrlkit.store.output import digest
 from ctrlkit.training import processes, zero
 from ctrlkit.training.examples import Examples
 from ctrlkit.training.folder import RunFolder
-from ctrlkit.training.learner import Learner
+from ctrlkit.training.learner import Learner, check_trainable
 from ctrlkit.training.settings import TrainingSettings
 from ctrlkit.training.trainer import ControlTrainer
 
@@ -41,13 +41,13 @@ STARTER_STYLE = 0.25
 # These may differ between a run and its resumption. The data and attributes are compared by content.
 _INCIDENTAL = {
     *("attributes", "data", "output", "resume", "overwrite", "device", "dtype", "gradient_checkpointing"),
-    *("save_steps", "report_to", "eval_prompts", "reference", "flash_attention", "zero_stage"),
+    *("save_steps", "report_to", "eval_prompts", "reference", "flash_attention", "device_map", "zero_stage"),
 }
 
 
 def fit(settings: TrainingSettings, gauges: Sequence[Gauge], rows: Sequence[Row], folder: RunFolder) -> None:
     device = loading.choose_device(settings.device)
-    dtype = loading.choose_dtype(settings.dtype, device)
+    dtype = loading.choose_dtype(settings.dtype, device, backward=True)
     if dtype == torch.float16:
         raise CtrlkitError("Training in float16 overflows. Use bfloat16 or float32.")
     for name in set(settings.report_to) - set(get_available_reporting_integrations()):
@@ -61,6 +61,7 @@ def fit(settings: TrainingSettings, gauges: Sequence[Gauge], rows: Sequence[Row]
         zero.check(device)
     base = loading.base_manifest(settings.model)
     source = base.base_model, base.base_revision
+    check_trainable(loading.load_config(*source), settings)
     tokenizer = loading.load_tokenizer(*source)
     data_style = settings.data_style
     if data_style is None:
@@ -98,7 +99,7 @@ def fit(settings: TrainingSettings, gauges: Sequence[Gauge], rows: Sequence[Row]
         set_seed(settings.seed)
         # Small updates vanish in bfloat16, so weights that train stay in fp32. ZeRO keeps its own copy.
         in_fp32 = settings.full and not settings.zero_stage
-        lm = loading.load_lm(*source, torch.float32 if in_fp32 else dtype).to(device)
+        lm = loading.load_lm(*source, torch.float32 if in_fp32 else dtype, device)
         learner = Learner(lm, settings, corpus, examples[0].ids)
         mixed = bool(settings.full or settings.zero_stage) and dtype == torch.bfloat16
         if settings.zero_stage:

@@ -3,27 +3,28 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from types import MethodType
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
-from peft.tuners.lora import Linear as LoraLinear
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from transformers.pytorch_utils import Conv1D
 from transformers.utils import is_flash_attn_2_available
 
 from ctrlkit.data.corpus import Corpus
+from ctrlkit.errors import CtrlkitError, explaining
 from ctrlkit.model import attention
 from ctrlkit.model.controls import Controls
+from ctrlkit.model.loading import quantisation
 from ctrlkit.model.network import EMBEDDING, Network, feedback_sites, site_module
 from ctrlkit.store.manifest import CONTROLS
+from ctrlkit.training.adapter import add_lora
 from ctrlkit.training.counting import CountProbe
 from ctrlkit.training.loss import weighted_cross_entropy
 from ctrlkit.training.settings import TrainingSettings
 from ctrlkit.training.shaping import FeedbackShape
+
+_WIDEST_FLASH_HEAD = 256
 
 
 class Learner(nn.Module):
@@ -32,8 +33,13 @@ class Learner(nn.Module):
     def __init__(self, lm: Any, settings: TrainingSettings, corpus: Corpus, sample: Sequence[int]) -> None:
         """`sample` is some ordinary text's ids, which shows how large the model's activations are."""
         super().__init__()
+        for module in lm.modules():
+            # Run once for inference on a CPU, a 4-bit layer repacks its weights and passes no gradient again.
+            if isinstance(module, nn.Linear):
+                module.train()
         sites = feedback_sites(lm)
-        activations = _activations(lm, sites, sample)
+        with explaining(f"Can't fine-tune {type(lm).__name__}", "Use --method guide.", IndexError, TypeError):
+            activations = _activations(lm, sites, sample)
         controls = Controls.create(settings.method, corpus.dials, sites, activations[0])
         if controls.sites:
             sizes = torch.stack(
@@ -46,7 +52,7 @@ class Learner(nn.Module):
         if settings.gradient_checkpointing:
             lm.activation_checkpointing_enable()
         # Not registered as a submodule: its weights are the network's, and it is only needed for saving.
-        self.__dict__["_adapted"] = None if settings.full else _add_lora(lm, settings)
+        self.__dict__["_adapted"] = None if settings.full else add_lora(lm, settings)
         self.network = Network(lm, controls.to(lm.device))
         self.counting_weight = settings.counting_weight
         self.probe = CountProbe(lm, len(corpus.dials)).to(lm.device) if self.counting_weight else None
@@ -101,31 +107,30 @@ def _choose_attention(lm: Any, flash: bool) -> str:
     if attention.supports_layouts(lm):
         if lm.device.type == "cpu":
             return attention.NAME
-        flash = flash and lm.dtype != torch.float32 and is_flash_attn_2_available()
-        if flash and torch.cuda.get_device_capability()[0] >= 8:
+        if flash and _suits_flash(lm):
             with suppress(ValueError):
                 return lm.get_correct_attn_implementation("flash_attention_2")
     return lm.get_correct_attn_implementation(None)
 
 
-def _add_lora(lm: Any, settings: TrainingSettings) -> Any:
-    rank = settings.lora_rank
-    transposed = any(isinstance(module, Conv1D) for module in lm.modules())
-    config = LoraConfig(
-        r=rank, lora_alpha=rank, target_modules="all-linear", fan_in_fan_out=transposed, task_type="CAUSAL_LM"
+def _suits_flash(lm: Any) -> bool:
+    return (
+        is_flash_attn_2_available()
+        and lm.dtype != torch.float32
+        and torch.cuda.get_device_capability(lm.device)[0] >= 8
+        and all(getattr(module, "head_dim", 0) <= _WIDEST_FLASH_HEAD for module in lm.modules())
     )
-    adapted = get_peft_model(lm, config)
-    for module in lm.modules():
-        # ZeRO-3 fetches a matrix when its module is called, which the faster sum never does.
-        if isinstance(module, LoraLinear) and settings.zero_stage != 3:
-            module.forward = MethodType(_lora_forward, module)
-    return adapted
 
 
-def _lora_forward(layer: Any, inputs: Tensor) -> Tensor:
-    """PEFT's sum, but it casts the small fp32 matrices, not the large activations, and adds in place."""
-    flat = inputs.reshape(-1, inputs.shape[-1])
-    output = layer.base_layer(flat)
-    down, up = (each["default"].weight.to(output.dtype) for each in (layer.lora_A, layer.lora_B))
-    output.addmm_(nn.functional.linear(flat, down), up.T, alpha=layer.scaling["default"])
-    return output.unflatten(0, inputs.shape[:-1])
+def check_trainable(config: Any, settings: TrainingSettings) -> None:
+    """From the model's configuration, before its weights are fetched."""
+    if settings.device_map:
+        raise CtrlkitError(
+            "Fine-tuning takes no --device-map. Share a model between GPUs with --zero-stage 3."
+        )
+    kind = quantisation(config)
+    if kind and (kind != "bitsandbytes" or settings.full or settings.zero_stage):
+        raise CtrlkitError(
+            f"This model is quantised with {kind}. Only bitsandbytes weights can be fine-tuned, and only "
+            "with an adapter and no ZeRO. Use --method guide, or the unquantised model."
+        )

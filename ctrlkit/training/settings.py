@@ -60,6 +60,7 @@ class TrainingSettings:
     resume: bool = False
     overwrite: bool = False
     device: str | None = None
+    device_map: Any = None
     dtype: str | None = None
     gradient_checkpointing: bool = False
     flash_attention: bool = True

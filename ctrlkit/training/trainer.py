@@ -23,6 +23,21 @@ from ctrlkit.training.settings import TrainingSettings
 _WEIGHTS = "trainable.safetensors"
 
 
+class Arguments(TrainingArguments):
+    """Trainer's own always take the first GPU."""
+
+    _chosen: torch.device | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self._chosen or super().device
+
+    def use_gpu(self, device: torch.device) -> None:
+        self._chosen = device
+        # accelerate uses the current one.
+        torch.cuda.set_device(device)
+
+
 class ControlTrainer(Trainer):
     def __init__(
         self,
@@ -36,10 +51,10 @@ class ControlTrainer(Trainer):
     ) -> None:
         """`mixed` computes in bfloat16 over fp32 weights. `extra` holds further training arguments."""
         self.settings, self.folder = settings, folder
-        on_cpu = learner.network.lm.device.type == "cpu"
+        device = learner.network.device
         if processes.launched():
             learner.retire_empty_controls()
-        arguments = TrainingArguments(
+        arguments = Arguments(
             output_dir=str(folder.path),
             max_steps=steps,
             per_device_train_batch_size=settings.batch_size,
@@ -51,7 +66,7 @@ class ControlTrainer(Trainer):
             weight_decay=settings.weight_decay,
             max_grad_norm=settings.max_grad_norm,
             bf16=mixed,
-            use_cpu=on_cpu,
+            use_cpu=device.type == "cpu",
             dataloader_pin_memory=False,
             remove_unused_columns=False,
             logging_steps=min(10, max(1, steps // 20)),
@@ -68,6 +83,8 @@ class ControlTrainer(Trainer):
         arguments.mixed_precision = "bf16" if mixed else "no"
         # One process drives one device. Trainer would otherwise wrap the model in DataParallel.
         arguments._n_gpu = min(arguments.n_gpu, 1)
+        if device.type == "cuda":
+            arguments.use_gpu(device)
         super().__init__(learner, arguments, Collator(learner.attention), examples, callbacks=[Progress()])
         self.remove_callback(PrinterCallback)
         self.loss_is_scaled_for_ga = True

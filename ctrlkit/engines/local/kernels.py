@@ -1,5 +1,6 @@
 """Linear layers laid out for the CPU's fastest kernels. torch's private operators are called only here."""
 
+import re
 from typing import Any
 
 import torch
@@ -7,9 +8,11 @@ from torch import Tensor, nn
 from torch.backends.cpu import get_cpu_capability
 from transformers.pytorch_utils import Conv1D
 
+from ctrlkit.model.device_map import is_spread
 from ctrlkit.model.loading import CPU_HAS_BFLOAT16
 
 _SMALLEST_WORTH_PACKING = 2**16
+_READ_DIRECTLY = re.compile(r"lora_|router|\.gate(\.|$)")
 _FLOAT16_SPACING = 2.0**-24
 
 
@@ -44,11 +47,14 @@ def _onednn_linear(inputs: Tensor, packed: Tensor, bias: Tensor | None) -> Tenso
 
 def pack_linears(lm: Any) -> None:
     native = lm.dtype == torch.float32 or (lm.dtype == torch.bfloat16 and CPU_HAS_BFLOAT16)
-    if not (lm.device.type == "cpu" and native and get_cpu_capability() in ("AVX2", "AVX512")):
+    if is_spread(lm) or not (
+        lm.device.type == "cpu" and native and get_cpu_capability() in ("AVX2", "AVX512")
+    ):
         return
     for name in [name for name, module in lm.named_modules() if type(module) in (nn.Linear, Conv1D)]:
         layer = lm.get_submodule(name)
-        if layer.weight.numel() >= _SMALLEST_WORTH_PACKING:
+        # PEFT reads an unmerged adapter's matrices, and routers are read by their models.
+        if layer.weight.numel() >= _SMALLEST_WORTH_PACKING and not _READ_DIRECTLY.search(name):
             weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
             bias = None if layer.bias is None else layer.bias.detach()
             lm.set_submodule(name, PackedLinear(weight.detach().contiguous(), bias))

@@ -10,6 +10,7 @@ from torch import Tensor
 from ctrlkit.engines.local.tracing import TracedStep
 from ctrlkit.model.attention import Memory, Packed, Stepped
 from ctrlkit.model.conditioning import Signal, Tokens
+from ctrlkit.model.device_map import is_spread
 from ctrlkit.model.network import Network
 
 
@@ -60,16 +61,24 @@ class PlainRunner:
     def step(self, tokens: Sequence[int], signal: Signal) -> Tensor:
         logits = []
         for row, (seen, cache) in enumerate(self._rows):
-            seen = Tokens([*seen.ids, tokens[row]], np.concatenate([seen.signal, signal[row : row + 1]]))
-            output = self._run(seen if cache is None else seen[-1:], cache)
-            self._rows[row] = seen, output.cache
+            seen = seen.followed_by(tokens[row], signal[row])
+            output = self._run(seen, cache)
+            # A model with no cache of the usual kind reads the whole row again.
+            self._rows[row] = seen, getattr(output, "cache", None)
             logits.append(output.logits[:, -1])
         return torch.cat(logits)
 
     def _run(self, tokens: Tokens, cache: Any) -> Any:
-        inputs = torch.tensor([tokens.ids]), torch.from_numpy(tokens.signal)[None], torch.tensor([-1])
+        """A cache has seen all the tokens but the last."""
+        new, device = slice(0 if cache is None else -1, None), self._network.device
+        inputs = (
+            torch.tensor([tokens.ids[new]]),
+            torch.from_numpy(tokens.signal[new])[None],
+            torch.tensor([-1]),
+        )
+        positions = torch.arange(len(tokens.ids), device=device)[None, new]
         return self._network(
-            *(each.to(self._network.lm.device) for each in inputs), cache=cache, use_cache=True
+            *(each.to(device) for each in inputs), position_ids=positions, cache=cache, use_cache=True
         )
 
 
@@ -86,12 +95,13 @@ class BatchRunner:
 
     def __init__(self, network: Network) -> None:
         self._network = network
-        self._device = network.lm.device
+        self._device = network.device
         self._lengths: list[int] = []
         self._origins: list[tuple[int, _Segment]] = []
         self._cache: Memory = {}
         self._shape = (0, 0)
-        self._forward = TracedStep(_Step(network))
+        # A recording would hold on to offloaded weights.
+        self._forward = _Step(network) if is_spread(network.lm) else TracedStep(_Step(network))
 
     def remember(self, sequences: Sequence[Tokens]) -> list[_Segment]:
         memories: list[Memory] = [{} for _ in sequences]
