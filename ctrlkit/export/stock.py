@@ -37,6 +37,11 @@ class StockModel:
         self.dtype = loading.choose_dtype(plan.dtype, torch.device("cpu"))
         source = (manifest.base_model, manifest.base_revision) if manifest.adapter else (str(folder), None)
         self.config = loading.load_config(*source)
+        if kind := loading.quantisation(self.config):
+            raise CtrlkitError(
+                f"An adapter can't be merged into weights quantised with {kind}. Use `ctrlkit serve`, "
+                "or train on the unquantised model."
+            )
         self.encoder = ChatEncoder(
             loading.load_tokenizer(str(folder)), manifest.template_variables, manifest.eos_ids
         )
