@@ -11,8 +11,8 @@ from ctrlkit.core.request import MODES
 from ctrlkit.decoding.job import Job
 from ctrlkit.decoding.loops import loop_penalties
 from ctrlkit.decoding.sampling import sample
-from ctrlkit.engines.local import tracing
 from ctrlkit.engines.local.kernels import PackedLinear
+from ctrlkit.engines.local.lean import LeanNetwork
 from ctrlkit.model import loading
 
 
@@ -30,7 +30,6 @@ def mixed_requests(count, seed=0, **options):
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_the_fast_path_gives_the_plain_paths_text(tmp_path, monkeypatch, architecture):
-    monkeypatch.setattr(tracing, "_STEPS_BEFORE_TRACING", 4)
     monkeypatch.setattr("ctrlkit.engines.local.kernels._SMALLEST_WORTH_PACKING", 0)
     template = None if architecture == "gpt2" else tiny.CHATML
     base = tiny.make_base(tmp_path / "base", architecture, template, initializer_range=0.2)
@@ -40,8 +39,8 @@ def test_the_fast_path_gives_the_plain_paths_text(tmp_path, monkeypatch, archite
     assert list(fast.generate_each(requests)) == list(
         tiny.open_toy(folder, fast=False).generate_each(requests)
     )
-    if architecture in ("llama", "qwen3", "gemma3_text"):
-        assert fast.engine._runner._forward.recording is not None
+    is_lean = isinstance(fast.engine._runner._network, LeanNetwork)
+    assert is_lean == (architecture in ("llama", "qwen2", "qwen3", "mistral"))
 
 
 def test_with_no_dials_plain_mode_is_transformers_greedy_decoding(tmp_path):
@@ -56,7 +55,8 @@ def test_with_no_dials_plain_mode_is_transformers_greedy_decoding(tmp_path):
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
-def test_packed_layers_compute_the_same_product(stored):
+def test_packed_layers_compute_the_same_product(monkeypatch, stored):
+    monkeypatch.setattr("ctrlkit.engines.local.kernels._SMALLEST_WORTH_PACKING", 0)
     weight, bias, inputs = torch.randn(96, 64).to(stored).float(), torch.randn(96), torch.randn(5, 1, 64)
     expected = torch.nn.functional.linear(inputs, weight, bias)
     torch.testing.assert_close(PackedLinear(weight, bias)(inputs), expected, rtol=1e-5, atol=1e-4)

@@ -30,8 +30,7 @@ def test_a_model_trains_on_the_second_card_and_answers_across_both(base, tmp_pat
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
-def test_lora_trains_and_the_fast_path_gives_the_plain_paths_text(tmp_path, monkeypatch, architecture):
-    monkeypatch.setattr("ctrlkit.engines.local.tracing._STEPS_BEFORE_TRACING", 4)
+def test_lora_trains_and_the_fast_path_gives_the_plain_paths_text(tmp_path, architecture):
     base = tiny.make_base(tmp_path / "base", architecture, initializer_range=0.2)
     options = {"full": False, "max_steps": 3, "device": "cuda", "dtype": None, "gradient_checkpointing": True}
     folder = tiny.train_toy(base, tmp_path / "run", **options)

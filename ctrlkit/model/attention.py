@@ -55,7 +55,7 @@ def _decodes_alike(lm: Any) -> bool:
     return bool((found.logits[0, -1] - expected).std() <= (0.01 if is_exact else 0.25) * expected.std())
 
 
-def _window(module: Any) -> int | None:
+def sliding_window(module: Any) -> int | None:
     kinds = getattr(module.config, "layer_types", None)
     slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
     return getattr(module.config, "sliding_window", None) if slides else None
@@ -65,7 +65,7 @@ def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, layout: Any, **options: Any
 ) -> tuple[Tensor, None]:
     settings = {"scale": options.get("scaling"), "dropout_p": options.get("dropout", 0.0)}
-    return layout.attend(module.layer_idx, query, key, value, _window(module), settings), None
+    return layout.attend(module.layer_idx, query, key, value, sliding_window(module), settings), None
 
 
 AttentionInterface.register(NAME, _attend)
@@ -111,7 +111,7 @@ class Packed:
             if index and self.shared:
                 k, v = torch.cat([keys[0], k], dim=2), torch.cat([values[0], v], dim=2)
             if index and self.memories is not None:
-                self.memories[index - 1][layer] = k[0], v[0]
+                self.memories[index - 1][layer] = k[0].contiguous(), v[0].contiguous()
             outputs.append(self._attend_one(q, k, v, window, settings).transpose(1, 2))
         return torch.cat(outputs, dim=1)
 
@@ -178,6 +178,9 @@ class Stepped:
             **settings,
         )
         return output.reshape(self._batch, 1, heads, -1)
+
+
+Layout = Packed | Stepped
 
 
 def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:

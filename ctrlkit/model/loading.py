@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -32,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 CPU_HAS_BFLOAT16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+NO_KERNELS = {"attn_implementation": None, "experts_implementation": None}
+"""A configuration could otherwise name a kernel on the Hub, which is code."""
 
 Placement = DeviceMap | torch.device | None
 """One device for the whole model, a map, or None for the CPU."""
@@ -114,8 +116,6 @@ def load_lm(name: str, revision: str | None, dtype: torch.dtype, device_map: Pla
     is_text = type(load_config(name, revision)) in MODEL_FOR_CAUSAL_LM_MAPPING
     # Most weights that a map leaves on disk are read from the model's own files. Converted ones go here.
     offload = TemporaryDirectory(prefix="ctrlkit-")
-    # A configuration could otherwise name a kernel on the Hub, which is code too.
-    no_code = {"trust_remote_code": False, "attn_implementation": None, "experts_implementation": None}
     with opening(name):
         lm, report = (AutoModelForCausalLM if is_text else AutoModelForImageTextToText).from_pretrained(
             name,
@@ -125,7 +125,8 @@ def load_lm(name: str, revision: str | None, dtype: torch.dtype, device_map: Pla
             offload_folder=offload.name,
             use_safetensors=True,
             output_loading_info=True,
-            **no_code,
+            trust_remote_code=False,
+            **NO_KERNELS,
         )
     weakref.finalize(lm, offload.cleanup)
     if missing := sorted(report["missing_keys"]):
@@ -153,6 +154,24 @@ def load_base(manifest: Manifest, dtype: torch.dtype, device_map: Placement = No
     if manifest.base_fingerprint and _identify(name)[1] != manifest.base_fingerprint:
         raise CtrlkitError(f"{name}'s weights have changed since training. Put them back, or train again.")
     return load_lm(name, manifest.base_revision, dtype, device_map)
+
+
+def load_base_unwidened(manifest: Manifest, dtype: torch.dtype) -> Any:
+    """On the CPU. Weights saved in bfloat16 stay so, and mapped, for a caller that widens them one by one."""
+    name, revision = manifest.base_model, manifest.base_revision
+    if dtype == torch.float32 and load_config(name, revision).dtype == torch.bfloat16:
+        lm = load_base(manifest, torch.bfloat16)
+        # The configuration can be wrong, and the files are sure to be here only now.
+        folder = Path(cached_file(name, "config.json", revision=revision) or name).parent
+        if {kind for path in folder.glob("*.safetensors") for kind in _saved_types(path)} == {"BF16"}:
+            return lm
+        del lm
+    return load_base(manifest, dtype)
+
+
+def _saved_types(path: Path) -> set[str]:
+    with safe_open(path, "pt") as file:
+        return {file.get_slice(name).get_dtype() for name in list(file.keys())}
 
 
 def _identify(name: str) -> tuple[str | None, str | None]:

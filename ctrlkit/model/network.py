@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.modeling_utils import slice_logits_to_keep
 
 from ctrlkit.errors import CtrlkitError
+from ctrlkit.model.attention import Layout
 from ctrlkit.model.controls import Controls
 from ctrlkit.model.device_map import input_device
 
@@ -72,6 +73,15 @@ class Network(nn.Module):
             return self.lm(input_ids=input_ids, **options)
         finally:
             self._keep = None
+
+    def logits(
+        self, ids: Tensor, signal: Tensor, positions: Tensor, layout: Layout, keep: Tensor | None = None
+    ) -> Tensor:
+        return self(ids, signal, keep, position_ids=positions, use_cache=False, layout=layout).logits
+
+    def read(self, ids: Tensor, signal: Tensor, positions: Tensor, layout: Layout) -> None:
+        """Only fills the layout's memories."""
+        self.logits(ids, signal, positions, layout, torch.tensor([-1]))
 
     def _pick_positions(self, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         if self._keep is None:

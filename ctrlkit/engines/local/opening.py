@@ -6,8 +6,10 @@ from pathlib import Path
 import torch
 
 from ctrlkit.engines.local.kernels import pack_linears
+from ctrlkit.engines.local.lean import LeanNetwork
 from ctrlkit.engines.local.long_rope import LongRopeRunner, long_rope_limit
 from ctrlkit.engines.local.loop import LocalEngine
+from ctrlkit.engines.local.miniature import suits_lean
 from ctrlkit.engines.local.runners import BatchRunner, PlainRunner
 from ctrlkit.model import attention, loading, weights
 from ctrlkit.model.conditioning import Conditioner
@@ -25,11 +27,22 @@ def open_local_engine(
     batch_size: int,
     fast: bool,
 ) -> LocalEngine:
+    on_cpu = device is None or device == torch.device("cpu")
     if folder:
         lm = weights.load_tuned_lm(folder, manifest, dtype, device)
+    elif (
+        fast
+        and on_cpu
+        and dtype == torch.float32
+        and suits_lean(loading.load_config(manifest.base_model, manifest.base_revision))
+    ):
+        lean = LeanNetwork(loading.load_base_unwidened(manifest, dtype), None, dtype)
+        return LocalEngine(BatchRunner(lean), conditioner, batch_size)
     else:
         lm = loading.load_base(manifest, dtype, device)
     controls = weights.load_controls(folder, manifest).to(input_device(lm)) if folder else None
+    if fast and on_cpu and suits_lean(lm.config):
+        return LocalEngine(BatchRunner(LeanNetwork(lm, controls, lm.dtype)), conditioner, batch_size)
     batched = fast and attention.supports_layouts(lm)
     if batched:
         lm.set_attn_implementation(attention.NAME)

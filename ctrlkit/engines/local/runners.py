@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctrlkit.engines.local.tracing import TracedStep
+from ctrlkit.engines.local.lean import LeanNetwork
 from ctrlkit.model.attention import Memory, Packed, Stepped
 from ctrlkit.model.conditioning import Signal, Tokens
-from ctrlkit.model.device_map import is_spread
 from ctrlkit.model.network import Network
 
 
@@ -93,23 +92,23 @@ class _Segment(NamedTuple):
 class BatchRunner:
     """Rows of any lengths in one preallocated cache, with no padding tokens and no copying between steps."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network | LeanNetwork) -> None:
         self._network = network
         self._device = network.device
         self._lengths: list[int] = []
         self._origins: list[tuple[int, _Segment]] = []
         self._cache: Memory = {}
         self._shape = (0, 0)
-        # A recording would hold on to offloaded weights.
-        self._forward = _Step(network) if is_spread(network.lm) else TracedStep(_Step(network))
 
     def remember(self, sequences: Sequence[Tokens]) -> list[_Segment]:
         memories: list[Memory] = [{} for _ in sequences]
-        self._run_packed(sequences, memories)
+        self._network.read(*self._pack(sequences, memories))
         return [_Segment(memory) for memory in memories]
 
     def next_logits(self, sequences: Sequence[Tokens]) -> Tensor:
-        return self._run_packed(sequences, None)
+        ids, signal, positions, layout = self._pack(sequences, None)
+        ends = torch.tensor(layout.lengths, device=self._device).cumsum(0) + layout.shared - 1
+        return self._network.logits(ids, signal, positions, layout, ends)[0]
 
     def add(self, memory: _Segment, length: int) -> None:
         row = len(self._lengths)
@@ -146,26 +145,24 @@ class BatchRunner:
     def step(self, tokens: Sequence[int], signal: Signal) -> Tensor:
         rows, longest = len(self._lengths), max(self._lengths) + 1
         self._reserve(rows, longest, self._cache)
-        inputs = (
+        positions = torch.tensor(self._lengths, device=self._device)
+        logits = self._network.logits(
             torch.tensor(tokens, device=self._device)[:, None],
             torch.from_numpy(signal).to(self._device)[:, None],
-            torch.tensor(self._lengths, device=self._device),
-            torch.arange(longest, device=self._device),
-            *(cached for _, pair in sorted(self._cache.items()) for cached in pair),
-        )
-        logits = self._forward(*inputs)
+            positions[:, None],
+            Stepped(self._cache, positions, torch.arange(longest, device=self._device)),
+        )[:, 0]
         self._lengths = [length + 1 for length in self._lengths]
         return logits
 
-    def _run_packed(self, sequences: Sequence[Tokens], memories: list[Memory] | None) -> Tensor:
+    def _pack(
+        self, sequences: Sequence[Tokens], memories: list[Memory] | None
+    ) -> tuple[Tensor, Tensor, Tensor, Packed]:
         layout = Packed.of([each.ids for each in sequences], min(each.silent for each in sequences))
         layout.memories = memories
         ids = layout.pack([torch.tensor(each.ids) for each in sequences])
         signal = layout.pack([torch.from_numpy(each.signal) for each in sequences])
-        ends = torch.tensor(layout.lengths).cumsum(0) + layout.shared - 1
-        inputs = (each.to(self._device) for each in (ids, signal, ends))
-        positions = layout.positions().to(self._device)
-        return self._network(*inputs, position_ids=positions, use_cache=False, layout=layout).logits[0]
+        return ids.to(self._device), signal.to(self._device), layout.positions().to(self._device), layout
 
     def _reserve(self, rows: int, length: int, like: Memory) -> None:
         if rows <= self._shape[0] and length <= self._shape[1]:
@@ -188,17 +185,3 @@ def _zeros(like: Tensor, shape: tuple[int, ...]) -> Tensor:
         return like.new_zeros(shape)
     # NumPy asks the system for zeroed pages, so the part of a cache that is never reached costs nothing.
     return torch.from_numpy(np.zeros(shape, dtype=f"i{like.element_size()}")).view(like.dtype)
-
-
-class _Step(torch.nn.Module):
-    def __init__(self, network: Network) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(
-        self, ids: Tensor, signal: Tensor, positions: Tensor, columns: Tensor, *cached: Tensor
-    ) -> Tensor:
-        layout = Stepped(dict(enumerate(zip(cached[::2], cached[1::2], strict=True))), positions, columns)
-        return self.network(
-            ids, signal, position_ids=positions[:, None], use_cache=False, layout=layout
-        ).logits[:, 0]
