@@ -27,6 +27,12 @@ def test_metrics_by_hand():
 def test_looping():
     assert is_looping("It is a cat. It is a cat. It is a cat.")
     assert not is_looping("Yes.") and not is_looping("The cat sat on the mat, and the dog sat on the rug.")
+    assert all(map(is_looping, ["- - - - a - - -", "我们在家看书" * 6, "แมวกินปลา" * 6, "Yes ! ! ! ! ! ! !"]))
+    table = "| Item | A | B |\n| - | - | - |\n| Tent | - | - |\n| Map | - | - |"
+    assert not any(
+        map(is_looping, [table, "One\n\n- - - - - - -\n\nTwo\n\n* * *", "- a\n- b\n- c\n- d\n- e\n- f"])
+    )
+    assert not is_looping("人工智能很有用。人工智能也有风险。人工智能需要监管。")
 
 
 def test_the_reference_tells_a_finished_sentence_from_a_cut_one(run):

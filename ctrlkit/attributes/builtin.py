@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 from ctrlkit.attributes.counts import CharacterCount, PlainWordCount, SentenceCount, WordCount
 from ctrlkit.attributes.hookspecs import hookimpl
+from ctrlkit.attributes.lists import ListItemCount
 from ctrlkit.attributes.protocol import Attribute
 
 
 @hookimpl
 def register_attributes(register: Callable[[Attribute], None]) -> None:
-    for count in (WordCount(), PlainWordCount(), SentenceCount(), CharacterCount()):
+    for count in (WordCount(), PlainWordCount(), SentenceCount(), CharacterCount(), ListItemCount()):
         register(count)

@@ -6,16 +6,18 @@ from functools import cache, lru_cache
 from typing import Any
 
 from ctrlkit.attributes.protocol import BaseAttribute
-from ctrlkit.attributes.sentences import CLOSERS, ends_sentence
+from ctrlkit.attributes.sentences import CLOSERS, MARKS, starts_sentence
+from ctrlkit.attributes.words import word_runs
 from ctrlkit.libraries import Library
 
 tokenize = Library("nltk.tokenize")
 
 # NLTK's rules don't look across a space that follows two letters or digits, with or without a comma.
 _WORD_SEAM = re.compile(r"(?:(?<=[^\W_]{2})|(?<=[^\W_]{2},))(?=\s)")
-# Chinese and Japanese put no space after a sentence.
-_WORD = re.compile(rf"\S+?(?:(?<=[。！？])[。！？{re.escape(CLOSERS)}]*|(?!\S))")
-_LOOK_BACK = 40
+# Chinese and Japanese put no space after a sentence. A long run is cut, so that little is read again.
+_WORD = re.compile(
+    rf"\S{{1,32}}?(?:(?<=[{MARKS.replace('.', '')}])[{MARKS}{re.escape(CLOSERS)}]*|(?!\S))|\S{{32}}"
+)
 _Progress = tuple[int, int, bool]
 """The characters read, the sentences begun, and whether the last one is still open."""
 
@@ -24,6 +26,7 @@ class Count(BaseAttribute):
     """A count that can be taken piece by piece, so that following a growing text costs linear time."""
 
     grows = True
+    wide_bounds = (1, 8000)
     seam: re.Pattern[str]
     """The places where a text can be cut so that its parts' counts add up."""
 
@@ -69,16 +72,24 @@ class WordCount(Count):
         return _cached_nltk_count(text.rstrip()) if len(text) < 40 else _nltk_count(text)
 
 
-class PlainWordCount(Count):
-    """Words as an editor counts them: runs of characters between spaces."""
+class PlainWordCount(BaseAttribute):
+    """Words as a reader counts them: no Markdown marks, and each Chinese or Japanese character is one."""
 
     name = "plain_word_count"
     bounds = (1, 200)
-    seam = re.compile(r"\s")
+    wide_bounds = WordCount.wide_bounds
+    grows = True
+    revision = 1
     instructions = WordCount.instructions
 
     def measure(self, text: str) -> int:
-        return len(text.split())
+        return self.measure_incremental(text, None)[0]
+
+    def measure_incremental(self, text: str, state: tuple[int, int] | None) -> tuple[int, tuple[int, int]]:
+        start, count = state = state or (0, 0)
+        for place, words in word_runs(text, start):
+            state, count = (place, count), count + words
+        return count, state
 
 
 class SentenceCount(BaseAttribute):
@@ -86,7 +97,9 @@ class SentenceCount(BaseAttribute):
 
     name = "sentence_count"
     bounds = (1, 20)
+    wide_bounds = (1, 500)
     grows = True
+    revision = 1
     instructions = ("Respond to the following in exactly {value} sentences.",)
 
     def measure(self, text: str) -> int:
@@ -97,9 +110,7 @@ class SentenceCount(BaseAttribute):
         for word in _WORD.finditer(text, end):
             # The last word may still grow, so the state stops short of it.
             state = end, count, inside
-            # A lower-case word after a mark goes on with the sentence: "at 5 p.m. today".
-            after_end = not word[0][0].islower() and ends_sentence(text[max(0, end - _LOOK_BACK) : end])
-            if after_end or "\n" in text[end : word.start()]:
+            if inside and starts_sentence(text, end, word.start(), word[0]):
                 inside = False
             if not inside and any(map(str.isalnum, word[0])):
                 count, inside = count + 1, True
@@ -112,10 +123,12 @@ class CharacterCount(BaseAttribute):
 
     name = "character_count"
     bounds = (1, 1200)
+    wide_bounds = (1, 48_000)
     grows = True
     instructions = ("Respond to the following in exactly {value} characters.",)
 
     def measure(self, text: str) -> int:
+        # Forms and databases count a separate accent too, and a cap must hold by their count.
         return len(text)
 
     def tolerance(self, target: float) -> float:

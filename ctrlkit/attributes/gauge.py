@@ -60,6 +60,8 @@ class Gauge:
             str(self.description)
         with self._blame("settings"):
             json.dumps(self.settings, allow_nan=False)
+        if type(self.revision) is not int or self.revision < 0:
+            raise CtrlkitError(f"{self} has the revision {self.revision!r}. Give a whole number, 0 or more.")
 
     def __str__(self) -> str:
         return f"Attribute '{self.name}'" + (f" (from {self.package})" if self.package else "")
@@ -84,6 +86,10 @@ class Gauge:
     @property
     def grows(self) -> bool | None:
         return getattr(self.attribute, "grows", None)
+
+    @property
+    def revision(self) -> int:
+        return getattr(self.attribute, "revision", 0)
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -20,6 +20,9 @@ class Attribute(Protocol):
       that returns an attribute with those settings.
     - `uses_prompt = True`: the measuring methods also get `prompt=` (`prompts=` for a batch).
     - `instructions`: sentences with `{value}` in them that ask for the attribute in words.
+    - `wide_bounds`: for a count, the range that a guide may be asked for, beyond what it was trained on.
+    - `revision`: a whole number, 0 if absent. Raise it when `measure` is corrected, and checkpoints that
+      were trained on a lower one still open.
 
     `measure` returns None for text that is too short to have a value.
     """

@@ -1,16 +1,23 @@
 """Figures over a set of answers, each with its standard error."""
 
 import math
-import re
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
+import regex
+
+from ctrlkit.attributes.words import words
 from ctrlkit.core.dial import ROUNDING, Dial, Goal
 
 LOOPING_SHARE = 0.2
 RELATIVE_TOLERANCES = (0.05, 0.1)
+_LAYOUT = regex.compile(r"^[ \t]*(?:\|.*\||[-=*_+|: ]{3,80})[ \t\r]*$", regex.MULTILINE)
+"""A table's row, or a rule."""
+_RUN = 4
+_STUTTER = 5
 
 
 @dataclass(frozen=True)
@@ -69,7 +76,17 @@ def within(goal: Goal, value: float | None, share: float) -> bool:
 
 
 def is_looping(text: str) -> bool:
-    """Whether over a fifth of the text's runs of four words repeat an earlier one."""
-    words = re.findall(r"\w+", text.lower())
-    runs = list(zip(words, words[1:], words[2:], words[3:], strict=False))
-    return len(runs) - len(set(runs)) > LOOPING_SHARE * len(runs)
+    """Whether over a fifth of the text's runs of words repeat an earlier one, or it stutters on marks."""
+    found = [word for run in regex.findall(r"\w+", text.lower()) for word in words(run) or [run]]
+    # A Chinese or Japanese character is about half a word, so a run of them is twice as long.
+    characters = sum(len(word) == 1 and not word.isascii() for word in found)
+    length = 2 * _RUN if characters > len(found) / 2 else _RUN
+    runs = list(zip(*(found[start:] for start in range(length)), strict=False))
+    return len(runs) - len(set(runs)) > LOOPING_SHARE * len(runs) or _stutters(text)
+
+
+def _stutters(text: str) -> bool:
+    """Whether a fifth of the text, outside tables and rules, is a lone mark that repeats the one before."""
+    pieces = _LAYOUT.sub("|", text).split()
+    repeats = sum(a == b != "|" and not any(map(str.isalnum, a)) for a, b in pairwise(pieces))
+    return repeats >= _STUTTER and repeats > LOOPING_SHARE * len(pieces)

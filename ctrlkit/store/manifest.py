@@ -88,6 +88,7 @@ def describe(dial: Dial) -> dict[str, Any]:
         record["plugin"] = {
             "package": gauge.package,
             "version": gauge.version,
+            "revision": gauge.revision,
             "settings": gauge.settings,
             "probes": [list(pair) for pair in zip(_PROBES, _probe(gauge, _PROBES), strict=True)],
         }
@@ -190,6 +191,8 @@ def _dial(record: dict[str, Any], given: Mapping[str, Gauge]) -> Dial:
         )
         raise CtrlkitError("\n".join([missing, *installed().problems]))
     gauge = (given.get(name) or installed().get(name)).configured(plugin["settings"])
+    if gauge.revision > plugin.get("revision", 0):
+        return replace(dial, gauge=gauge)
     texts, before = zip(*plugin["probes"], strict=True)
     for text, then, now in zip(texts, before, _probe(gauge, texts), strict=True):
         # The margin lets a neural measure differ a little between devices.

@@ -11,7 +11,7 @@ from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 
 def main(rows: str) -> None:
     with open(rows, encoding="utf-8") as lines:
-        texts = [json.loads(line)["response"] for line in lines]
+        texts = [json.loads(line)["response"].translate(str.maketrans("’‘ʼ“”", "'''\"\"")) for line in lines]
     analyzer = SentimentIntensityAnalyzer()
     measures: dict[str, Callable[[str], float]] = {
         "library": lambda text: analyzer.polarity_scores(text)["compound"],

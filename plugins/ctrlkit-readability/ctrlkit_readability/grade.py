@@ -10,6 +10,10 @@ from ctrlkit_readability.syllables import count_syllables
 
 # "well-known", "don't", "U.S." and "1,000" are each one word.
 _WORD = re.compile(r"[^\W_]+(?:(?:['.-]|(?<=\d)[,:](?=\d))[^\W_]+)*")
+# An item's number, a link's address and a code block's language aren't read out.
+_MARKDOWN = re.compile(r"^[ \t#>*_]*\d{1,3}[.)](?=[*_]*[ \t])|\]\([^\s)]*|```\w+", re.MULTILINE)
+# No cut is made where the rest would pass for the start of a numbered item.
+_SEAM = re.compile(r"\n| (?=[^\s\d#>*_])")
 
 
 class Counts(NamedTuple):
@@ -34,7 +38,7 @@ def _words_and_syllables(chunk: str) -> tuple[int, int]:
 
 
 def _add(words: int, syllables: int, text: str) -> tuple[int, int]:
-    for more_words, more_syllables in map(_words_and_syllables, text.split()):
+    for more_words, more_syllables in map(_words_and_syllables, _MARKDOWN.sub(" ", text).split()):
         words, syllables = words + more_words, syllables + more_syllables
     return words, syllables
 
@@ -51,6 +55,7 @@ class ReadingGrade(ctrlkit.BaseAttribute):
     name = "reading_grade"
     bounds = (0, 18)
     grows = False
+    revision = 1
     instructions = (
         "Write the response at a Flesch-Kincaid reading grade of {value}.",
         "The answer should have a reading grade level of {value}.",
@@ -61,8 +66,8 @@ class ReadingGrade(ctrlkit.BaseAttribute):
 
     def measure_incremental(self, text: str, state: Counts | None) -> tuple[float | None, Counts]:
         state = state or Counts()
-        # Whatever follows the last space may still grow into a longer word.
-        end = max(state.end, text.rfind(" ", state.end))
+        # Whatever follows the last seam may still grow into a longer word.
+        end = max((seam.end() for seam in _SEAM.finditer(text, state.end)), default=state.end)
         settled = _add(state.words, state.syllables, text[state.end : end])
         sentences, sentence_state = _sentence_count().measure_incremental(text, state.sentence_state)
         return _grade(*_add(*settled, text[end:]), sentences), Counts(end, *settled, sentence_state)

@@ -46,6 +46,20 @@ def test_text_without_words_has_no_grade(text):
     assert grade.measure(text) is None
 
 
+def test_a_wrapped_line_is_not_a_sentence():
+    text = (
+        "The committee reviewed the proposal during its\nregular meeting and decided that the library\n"
+        "should remain open throughout the winter."
+    )
+    assert grade.measure(text) == pytest.approx(14.04, abs=0.005)
+
+
+def test_markdown_marks_are_not_words():
+    assert grade.measure("1. **Boil** water.\n2. See [the map](https://example.com/a).") == grade.measure(
+        "Boil water. See the map."
+    )
+
+
 def test_measure_is_not_clamped():
     low, high = grade.measure("Go."), grade.measure("Internationalisation necessitates interoperability.")
     assert low < 0 and high > 18
@@ -59,7 +73,23 @@ def test_both_spellings_of_an_accent_agree():
 
 @pytest.mark.parametrize("seed", range(10))
 def test_incremental_equals_measure_at_every_character(seed):
-    pieces = ["the", "Idea", "Mr", "e.g", "I", "1", "n't", "é", "日本", "🙂", *'.!?,-"\n\t', *" " * 10]
+    pieces = [
+        "the",
+        "Idea",
+        "Mr",
+        "e.g",
+        "I",
+        "1",
+        "n't",
+        "é",
+        "日本",
+        "🙂",
+        "\n2. ",
+        "](",
+        "*",
+        *'.!?,-"\n\t',
+        *" " * 10,
+    ]
     text = "".join(random.Random(seed).choices(pieces, k=150))
     state = None
     for end in range(len(text) + 1):

@@ -22,8 +22,10 @@ def _analyzer() -> Any:
 
 
 @cache
-def _emoji_words() -> dict[int, str]:
-    return {ord(emoji): f" {words}" for emoji, words in _analyzer().emojis.items() if len(emoji) == 1}
+def _spellings() -> dict[int, str]:
+    """VADER reads an emoji as its name, and knows "don't" only with a straight apostrophe."""
+    names = {ord(emoji): f" {words}" for emoji, words in _analyzer().emojis.items() if len(emoji) == 1}
+    return names | dict.fromkeys(map(ord, "’‘ʼ"), "'") | dict.fromkeys(map(ord, "“”"), '"')
 
 
 @lru_cache(maxsize=2**16)
@@ -41,13 +43,14 @@ class Sentiment(ctrlkit.BaseAttribute):
     name = "sentiment"
     bounds = (-1, 1)
     grows = False
+    revision = 1
     instructions = (
         "Write the response with a sentiment of {value}, where -1 is very negative and 1 is very positive.",
     )
 
     def measure(self, text: str) -> float:
         analyzer = _analyzer()
-        text = text.translate(_emoji_words())
+        text = text.translate(_spellings())
         words = tuple(map(_strip_punctuation, text.split()))
         some_capitals = 0 < sum(map(str.isupper, words)) < len(words)
         # Every other word scores zero. "but" stays because it reweights the words on each side of it.

@@ -26,6 +26,11 @@ def test_direction():
     assert sentiment.measure("") == sentiment.measure("The table is brown.") == 0
 
 
+def test_curly_quotes_read_as_straight_ones():
+    assert sentiment.measure("I don’t like this soup.") == -0.2755
+    assert sentiment.measure("It was “great”.") == sentiment.measure('It was "great".') > 0
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_equals_the_library_exactly(seed):
     rng = random.Random(seed)
