@@ -45,7 +45,7 @@ def _decodes_alike(lm: Any) -> bool:
         cache = {
             layer: (keys[None].clone(), values[None].clone()) for layer, (keys, values) in memory.items()
         }
-        last = Stepped(cache, places[-1:], places)
+        last = Stepped(cache, places[-1:], len(places))
         found = lm(input_ids=ids[:, -1:], position_ids=places[None, -1:], use_cache=False, layout=last)
     except (TypeError, RuntimeError):
         return False
@@ -137,7 +137,7 @@ class Packed:
         if key not in self._masks:
             visible = torch.ones(new, seen, dtype=torch.bool, device=query.device).tril(seen - new)
             visible = visible.triu(seen - new - window + 1) if window else visible
-            self._masks[key] = _additive(visible, query.dtype).repeat(repeats, 1)
+            self._masks[key] = additive(visible, query.dtype).repeat(repeats, 1)
         return self._masks[key]
 
 
@@ -147,41 +147,47 @@ class Stepped:
 
     cache: dict[int, tuple[Tensor, Tensor]]  # each (rows, heads, capacity, width)
     positions: Tensor  # (batch,)
-    columns: Tensor  # (longest,): 0, 1, 2, ...
-    _masks: dict[tuple[int | None, torch.device], tuple[Tensor, tuple[Tensor, Tensor]]] = field(
-        default_factory=dict
-    )
+    longest: int
+    """The most tokens in a row, with its new one."""
+    _masks: dict[tuple[int | None, torch.device], Tensor] = field(default_factory=dict)
+    _places: dict[torch.device, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, settings: Scoring
     ) -> Tensor:  # (batch, heads, 1, width) -> (batch, 1, heads, width)
-        if (window, query.device) not in self._masks:
-            self._batch, self._longest = self.positions.shape[0], self.columns.shape[0]
-            age = (self.positions[:, None] - self.columns)[:, None, None].to(query.device)
-            self._masks[window, query.device] = (
-                _additive((age >= 0) & (age < window) if window else age >= 0, query.dtype),
-                (torch.arange(self._batch, device=query.device), self.positions.to(query.device)),
-            )
-        mask, places = self._masks[window, query.device]
         keys, values = self.cache[layer]
+        if keys.device not in self._places:
+            positions = self.positions.to(keys.device)
+            self._places[keys.device] = torch.arange(len(positions), device=keys.device), positions
         # Not `scatter_`, which on a CPU copies a whole bfloat16 cache to fp32 and back.
-        keys.transpose(1, 2).index_put_(places, key.squeeze(2))
-        values.transpose(1, 2).index_put_(places, value.squeeze(2))
+        keys.transpose(1, 2).index_put_(self._places[keys.device], key.squeeze(2))
+        values.transpose(1, 2).index_put_(self._places[keys.device], value.squeeze(2))
+        return self._read(query, keys, values, window, settings)
+
+    def _visible(self, window: int | None, columns: int) -> Tensor:  # (batch, columns)
+        age = self.positions[:, None] - torch.arange(columns, device=self.positions.device)
+        return (age >= 0) & (age < window) if window else age >= 0
+
+    def _read(
+        self, query: Tensor, keys: Tensor, values: Tensor, window: int | None, settings: Scoring
+    ) -> Tensor:
+        if (window, query.device) not in self._masks:
+            visible = self._visible(window, self.longest)[:, None, None].to(query.device)
+            self._masks[window, query.device] = additive(visible, query.dtype)
         # Heads that share a key head become its queries, so keys are read once and never repeated.
-        _, heads, _, width = query.shape
-        groups = keys.shape[1]
+        batch, heads, _, width = query.shape
         output = scaled_dot_product_attention(
-            query.reshape(self._batch, groups, -1, width),
-            keys[: self._batch, :, : self._longest],
-            values[: self._batch, :, : self._longest],
-            attn_mask=mask,
+            query.reshape(batch, keys.shape[1], -1, width),
+            keys[:batch, :, : self.longest],
+            values[:batch, :, : self.longest],
+            attn_mask=self._masks[window, query.device],
             **settings,
         )
-        return output.reshape(self._batch, 1, heads, -1)
+        return output.reshape(batch, 1, heads, -1)
 
 
 Layout = Packed | Stepped
 
 
-def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, -torch.inf)

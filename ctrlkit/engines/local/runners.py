@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ctrlkit.engines.local.lean import LeanNetwork
+from ctrlkit.engines.local.lookups import PAGE, LookedUp
 from ctrlkit.model.attention import Memory, Packed, Stepped
 from ctrlkit.model.conditioning import Signal, Tokens
 from ctrlkit.model.network import Network
@@ -95,6 +96,7 @@ class BatchRunner:
     def __init__(self, network: Network | LeanNetwork) -> None:
         self._network = network
         self._device = network.device
+        self._looks_up = self._device.type == "cpu"
         self._lengths: list[int] = []
         self._origins: list[tuple[int, _Segment]] = []
         self._cache: Memory = {}
@@ -150,7 +152,7 @@ class BatchRunner:
             torch.tensor(tokens, device=self._device)[:, None],
             torch.from_numpy(signal).to(self._device)[:, None],
             positions[:, None],
-            Stepped(self._cache, positions, torch.arange(longest, device=self._device)),
+            (LookedUp if self._looks_up else Stepped)(self._cache, positions, longest),
         )[:, 0]
         self._lengths = [length + 1 for length in self._lengths]
         return logits
@@ -168,12 +170,14 @@ class BatchRunner:
         if rows <= self._shape[0] and length <= self._shape[1]:
             return
         # Sized by present need alone, so one long prompt doesn't leave every later row that wide.
-        self._shape = 1 << (rows - 1).bit_length(), max(length * 3 // 2, 384)
+        self._shape = 1 << (rows - 1).bit_length(), (length * 5 // 4 // PAGE + 2) * PAGE
         used_rows, used = len(self._lengths), max(self._lengths, default=0)
         for layer, pair in list(like.items()):
             keys, values = (
                 _zeros(t, (self._shape[0], t.shape[-3], self._shape[1], t.shape[-1])) for t in pair
             )
+            if self._looks_up:
+                keys = keys.view(keys.mT.shape).mT
             if used_rows:
                 for new, old in zip((keys, values), self._cache[layer], strict=True):
                     new[:used_rows, :, :used] = old[:used_rows, :, :used]
