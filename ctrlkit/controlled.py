@@ -54,7 +54,9 @@ class ControlledModel:
         self.dtype = loading.choose_dtype(dtype, self.device, exact_on_cpu=True)
         source = (str(folder), None) if folder else (manifest.base_model, manifest.base_revision)
         encoder = ChatEncoder(loading.load_tokenizer(*source), manifest.template_variables, manifest.eos_ids)
-        self.conditioner = Conditioner(manifest.method, manifest.dials, encoder)
+        dials = tuple(dial.with_tokenizer(encoder.encode_text) for dial in manifest.dials)
+        self.manifest = replace(manifest, dials=dials)
+        self.conditioner = Conditioner(manifest.method, dials, encoder)
         self._vocabulary, self._loading = Vocabulary(encoder), threading.Lock()
         self._engine: Engine | None = None
 

@@ -6,9 +6,10 @@ from ctrlkit.attributes.counts import CharacterCount, PlainWordCount, SentenceCo
 from ctrlkit.attributes.hookspecs import hookimpl
 from ctrlkit.attributes.lists import ListItemCount
 from ctrlkit.attributes.protocol import Attribute
+from ctrlkit.attributes.tokens import TokenCount
 
 
 @hookimpl
 def register_attributes(register: Callable[[Attribute], None]) -> None:
-    for count in (WordCount(), PlainWordCount(), SentenceCount(), CharacterCount(), ListItemCount()):
-        register(count)
+    for count in (WordCount, PlainWordCount, SentenceCount, CharacterCount, ListItemCount, TokenCount):
+        register(count())

@@ -3,9 +3,9 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -41,6 +41,8 @@ class Gauge:
     attribute: Any
     package: str | None = None
     version: str | None = None
+    tokenize: Callable[[str], Sized] | None = field(default=None, compare=False, repr=False)
+    """By the model in use, if there is one."""
 
     def __post_init__(self) -> None:
         name = getattr(self.attribute, "name", None)
@@ -88,6 +90,10 @@ class Gauge:
         return getattr(self.attribute, "grows", None)
 
     @property
+    def uses_tokens(self) -> bool:
+        return bool(getattr(self.attribute, "uses_tokens", False))
+
+    @property
     def revision(self) -> int:
         return getattr(self.attribute, "revision", 0)
 
@@ -127,11 +133,16 @@ class Gauge:
             raise CtrlkitError(f"{self} got {new!r} from `configure`. Return an attribute of the same name.")
         return replace(self, attribute=new)
 
-    def measure(self, text: str, prompt: str = "") -> float | None:
-        return self._checked(self._call("measure", text, **self._sight(prompt=prompt)), text)
+    def with_tokenizer(self, tokenize: Callable[[str], Sized]) -> "Gauge":
+        return replace(self, tokenize=tokenize) if self.uses_tokens else self
+
+    def measure(self, text: str, prompt: str = "", tokens: int | None = None) -> float | None:
+        """`tokens` is how many the text was generated in, which may be more than it encodes to."""
+        sight = self._sight(prompt=prompt) | self._length(text, tokens)
+        return self._checked(self._call("measure", text, **sight), text)
 
     def measure_all(self, texts: Sequence[str], prompts: Sequence[str]) -> list[float | None]:
-        if not hasattr(self.attribute, "measure_batch"):
+        if self.uses_tokens or not hasattr(self.attribute, "measure_batch"):
             return [self.measure(text, prompt) for text, prompt in zip(texts, prompts, strict=True)]
         values: list[float | None] = []
         for start in range(0, len(texts), BATCH_SIZE):
@@ -144,12 +155,14 @@ class Gauge:
             values += map(self._checked, found, batch)
         return values
 
-    def measure_prefix(self, text: str, prompt: str, state: Any) -> tuple[float | None, Any]:
+    def measure_prefix(
+        self, text: str, prompt: str, state: Any, tokens: int | None = None
+    ) -> tuple[float | None, Any]:
         """The value of an unfinished text, and the state for the next call.
 
         A ratio over a word or two often divides by zero or gives NaN. Here that only means "no value yet".
         """
-        sight = self._sight(prompt=prompt)
+        sight = self._sight(prompt=prompt) | self._length(text, tokens)
         incremental = hasattr(self.attribute, "measure_incremental")
         try:
             if incremental:
@@ -165,6 +178,11 @@ class Gauge:
 
     def _sight(self, **prompt: Any) -> dict[str, Any]:
         return prompt if getattr(self.attribute, "uses_prompt", False) else {}
+
+    def _length(self, text: str, tokens: int | None) -> dict[str, int | None]:
+        if not self.uses_tokens:
+            return {}
+        return {"tokens": len(self.tokenize(text)) if tokens is None and self.tokenize else tokens}
 
     def _call(self, member: str, *args: Any, **kwargs: Any) -> Any:
         with self._blame(member):

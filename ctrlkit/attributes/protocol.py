@@ -19,6 +19,8 @@ class Attribute(Protocol):
     - `settings` and `configure(**settings)`: a JSON-ready dict, saved with the checkpoint, and a method
       that returns an attribute with those settings.
     - `uses_prompt = True`: the measuring methods also get `prompt=` (`prompts=` for a batch).
+    - `uses_tokens = True`: `measure` and `measure_incremental` also get `tokens=`, the text's length in
+      tokens of the model in use, or None where there is no model.
     - `instructions`: sentences with `{value}` in them that ask for the attribute in words.
     - `wide_bounds`: for a count, the range that a guide may be asked for, beyond what it was trained on.
     - `revision`: a whole number, 0 if absent. Raise it when `measure` is corrected, and checkpoints that

@@ -71,7 +71,7 @@ def _canonical(package: str) -> str:
 
 
 def _report(gauge: Gauge, rules: list[Rule]) -> CheckReport:
-    findings = []
+    gauge, findings = gauge.with_tokenizer(str.split), []
     for rule in rules:
         check = rule.__name__ if hasattr(gauge.attribute, rule.__name__) else rule.__name__.replace("_", " ")
         try:

@@ -78,7 +78,7 @@ import json, sys
 from ctrlkit.authoring.rules import values
 from ctrlkit.attributes.registry import get_gauges
 name, settings = sys.argv[1], json.loads(sys.argv[2])
-print("\\n" + json.dumps(values(get_gauges([name], {name: settings})[0])))
+print("\\n" + json.dumps(values(get_gauges([name], {name: settings})[0].with_tokenizer(str.split))))
 """
 
 

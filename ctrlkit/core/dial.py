@@ -1,7 +1,8 @@
 """A dial is an attribute as one checkpoint knows it. A goal is a dial turned to a value or a range."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sized
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ctrlkit.attributes.gauge import Gauge, is_number
@@ -30,6 +31,9 @@ class Dial:
     @property
     def span(self) -> float:
         return self.bounds[1] - self.bounds[0]
+
+    def with_tokenizer(self, tokenize: Callable[[str], Sized]) -> "Dial":
+        return replace(self, gauge=self.gauge.with_tokenizer(tokenize)) if self.gauge else self
 
     def position(self, value: float) -> float:
         """0 at the lower bound and 1 at the upper: the paper's 1 - alpha."""

@@ -25,6 +25,18 @@ class Prefix:
     """The last tokens turned into text: a token's spacing can depend on the one before it."""
     pending: tuple[int, ...] = ()
     """Tokens that hold only the first bytes of a character."""
+    length: int = 0
+    """The tokens generated, apart from any reasoning."""
+
+
+def _lengths(prefix: Prefix, raws: list[str], texts: list[str]) -> list[int]:
+    """Spaces and parts of a character count too, since they use up a limit on tokens."""
+    length, lengths = prefix.length, []
+    for before, raw, text in zip([prefix.raw, *raws], raws, texts, strict=False):
+        reasoning = not text and "<think>" in raw and "</think>" not in before
+        length = 0 if reasoning else length + 1
+        lengths.append(length)
+    return lengths
 
 
 class Tracker:
@@ -35,7 +47,7 @@ class Tracker:
 
     def start(self) -> Prefix:
         readings = [
-            (None, None) if g.slow else g.measure_prefix("", self._prompt, None) for g in self._gauges
+            (None, None) if g.slow else g.measure_prefix("", self._prompt, None, 0) for g in self._gauges
         ]
         return Prefix("", False, tuple(value for value, _ in readings), tuple(state for _, state in readings))
 
@@ -44,10 +56,16 @@ class Tracker:
         written = self._write(prefix, tokens)
         texts = [without_reasoning(raw).rstrip() for raw, _, _ in written]
         ended = [ends_sentence(text) for text in texts]
-        columns = [self._read(index, prefix, texts, ended) for index in range(len(self._gauges))]
+        lengths = _lengths(prefix, [raw for raw, _, _ in written], texts)
+        columns = [self._read(index, prefix, texts, ended, lengths) for index in range(len(self._gauges))]
         return [
             Prefix(
-                texts[i], ended[i], tuple(c[i][0] for c in columns), tuple(c[i][1] for c in columns), *parts
+                texts[i],
+                ended[i],
+                tuple(c[i][0] for c in columns),
+                tuple(c[i][1] for c in columns),
+                *parts,
+                lengths[i],
             )
             for i, parts in enumerate(written)
         ]
@@ -63,7 +81,9 @@ class Tracker:
             written.append((raw, context, pending))
         return written
 
-    def _read(self, index: int, prefix: Prefix, texts: list[str], ended: list[bool]) -> list[tuple[Any, Any]]:
+    def _read(
+        self, index: int, prefix: Prefix, texts: list[str], ended: list[bool], lengths: list[int]
+    ) -> list[tuple[Any, Any]]:
         gauge, reading = self._gauges[index], (prefix.values[index], prefix.states[index])
         changed = [text != before for text, before in zip(texts, [prefix.text, *texts], strict=False)]
         due = [i for i in range(len(texts)) if changed[i] and (ended[i] or not gauge.slow)]
@@ -73,7 +93,7 @@ class Tracker:
         for i, text in enumerate(texts):
             if i in measured:
                 reading = (measured[i], None)
-            elif changed[i] and not gauge.slow:
-                reading = gauge.measure_prefix(text, self._prompt, reading[1])
+            elif (changed[i] or gauge.uses_tokens) and not gauge.slow:
+                reading = gauge.measure_prefix(text, self._prompt, reading[1], lengths[i])
             readings.append(reading)
         return readings

@@ -68,6 +68,7 @@ def bootstrap(
     ]
     with place.claimed({"prompts or settings": digest([model, *map(vars, requests)])}):
         base = ControlledModel.from_base(model, **model_options)
+        gauges = [gauge.with_tokenizer(base.conditioner.encoder.encode_text) for gauge in gauges]
         outcomes = answer_each(base, requests, Journal(place.work / "answers.jsonl"))
         texts = _finished_texts(outcomes, rows, samples)
         found = {(i // samples, text): Row(rows[i // samples].messages, text) for i, text in enumerate(texts)}

@@ -51,6 +51,7 @@ def build_corpus(
     encoder: ChatEncoder,
     max_length: int,
 ) -> Corpus:
+    gauges = [gauge.with_tokenizer(encoder.encode_text) for gauge in gauges]
     answered = [row for row in rows if answer_text(row)]
     dropped = Counter({"the answer is empty": len(rows) - len(answered)})
     limits = {gauge.name: gauge.bounds for gauge in gauges}

@@ -109,7 +109,7 @@ class Job:
     def result(self, branch: Branch) -> Result:
         text, prompt = branch.end.text, user_text(self.messages)
         achieved = {
-            dial.name: dial.gauge.measure(text, prompt) if dial.gauge else None
+            dial.name: dial.gauge.measure(text, prompt, branch.end.length) if dial.gauge else None
             for dial in self.conditioner.dials
         }
         return Result(

@@ -67,6 +67,8 @@ def _against_goals(model: ControlledModel, result: Result, request: Request, goa
     """Measured again, since an attribute that sees the prompt mustn't see the added sentence."""
     prompt = user_text(as_messages(request.prompt))
     achieved = {n: d.gauge.measure(result.text, prompt) if d.gauge else None for n, d in model.dials.items()}
+    # The text may encode to fewer tokens than it was generated in.
+    achieved |= {n: result.achieved.get(n) for n, d in model.dials.items() if d.gauge and d.gauge.uses_tokens}
     missed = [g.dial.name for g in goals if g.dial.gauge and not g.met(achieved[g.dial.name])]
     controls = {goal.dial.name: goal.asked for goal in goals}
     return replace(result, prompt=request.prompt, controls=controls, achieved=achieved, missed=missed)

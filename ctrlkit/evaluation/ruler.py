@@ -39,6 +39,7 @@ def matches(sample: Mapping[str, Any], name: str) -> dict[str, bool]:
 
 def ruler_metrics(samples: Sequence[Mapping[str, Any]], dial: Dial) -> dict[str, Estimate]:
     """Ruler's own count is left out for an attribute that doesn't count words."""
-    counts_words = dial.gauge and dial.gauge.measure("The boats came in at first light") == 7
+    gauge = dial.gauge
+    counts_words = gauge and not gauge.uses_tokens and gauge.measure("The boats came in at first light") == 7
     found = [matches(sample, dial.name) for sample in samples]
     return {key: mean(each[key] for each in found) for key in (TITLES if counts_words else ("pm", "fm"))}

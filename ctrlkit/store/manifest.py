@@ -171,7 +171,8 @@ def _fingerprint(path: Path) -> dict[str, Any]:
 
 
 def _probe(gauge: Gauge, texts: Sequence[str]) -> list[float | None]:
-    return gauge.measure_all(texts, [_PROBE_PROMPT] * len(texts))
+    # Words stand in for tokens, so that a probe needs no model.
+    return gauge.with_tokenizer(str.split).measure_all(texts, [_PROBE_PROMPT] * len(texts))
 
 
 def _dial(record: dict[str, Any], given: Mapping[str, Gauge]) -> Dial:

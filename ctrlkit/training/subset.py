@@ -75,6 +75,8 @@ def _usable(rows: Sequence[Row], gauges: Sequence[Gauge], settings: TrainingSett
     """In a random order, and measured only as they are needed, since few may be."""
     rows = list(rows)
     random.Random(settings.seed).shuffle(rows)
+    # No tokenizer is loaded yet. Training itself drops the rows with too many tokens.
+    gauges = [gauge for gauge in gauges if not gauge.uses_tokens]
     bounds = {gauge.name: settings.bounds.get(gauge.name, gauge.bounds) for gauge in gauges}
     for start in range(0, len(rows), BATCH_SIZE):
         batch = [row for row in rows[start : start + BATCH_SIZE] if answer_text(row)]
