@@ -8,6 +8,10 @@ class CtrlkitError(ValueError):
     """Bad input. The message names the cause and the remedy, so the command line prints it alone."""
 
 
+class PluginError(CtrlkitError):
+    """An attribute's own code raised. The message quotes it, so a server keeps it from its clients."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()

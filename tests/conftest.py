@@ -34,6 +34,22 @@ def model(run):
     return tiny.open_toy(run)
 
 
+@pytest.fixture(scope="module")
+def live(run):
+    from live import serving
+
+    with serving(run, name="toys/one", max_prompt_tokens=200, max_body_bytes=20_000) as live:
+        yield live
+
+
+@pytest.fixture(scope="module")
+def client(live):
+    from calling import client_of
+
+    with client_of(live) as client:
+        yield client
+
+
 @pytest.fixture
 def cli():
     """Runs a command, and fails on a traceback or an unexpected exit status."""

@@ -52,7 +52,7 @@ class Live:
 @contextmanager
 def serving(folder, attributes=(), batch_size=32, **settings):
     model = tiny.open_toy(folder, attributes=attributes, batch_size=batch_size, load=False)
-    server = Server(model, Settings(port=0, **settings))
+    server = Server(model, Settings(**{"port": 0, "stall_seconds": 2 * PATIENCE} | settings))
     live, thread = Live(model, server), threading.Thread(target=server.run, daemon=True)
     thread.start()
     try:

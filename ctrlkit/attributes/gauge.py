@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
-from ctrlkit.errors import CtrlkitError, first_line
+from ctrlkit.errors import CtrlkitError, PluginError, first_line
 
 BATCH_SIZE = 64
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*")
@@ -197,8 +197,8 @@ class Gauge:
 
     def _failure(self, member: str, error: BaseException) -> CtrlkitError:
         if isinstance(error, CtrlkitError):
-            return CtrlkitError(f"{self}: {error}")
-        return CtrlkitError(f"{self} failed in `{member}` ({first_line(error)}). Fix it or its settings.")
+            return PluginError(f"{self}: {error}")
+        return PluginError(f"{self} failed in `{member}` ({first_line(error)}). Fix it or its settings.")
 
     def _checked(self, value: Any, text: str) -> float | None:
         if value is None:

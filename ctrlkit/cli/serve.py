@@ -15,6 +15,7 @@ from ctrlkit.store.manifest import read_manifest
 
 @click.command(context_settings={"show_default": True})
 @click.argument("folder", metavar="DIR")
+@options.pairs("--set controls", "NAME=VALUE", "A target (50, 40:60 or :100) for requests that name none.")
 @click.option("--host", default=Settings.host, help="Any address but loopback needs an API key.")
 @click.option("--port", default=Settings.port, help="0 takes any free port.")
 @click.option("--api-key", envvar="CTRLKIT_API_KEY", show_envvar=True, help="What clients must send.")
@@ -22,9 +23,14 @@ from ctrlkit.store.manifest import read_manifest
 @click.option("--max-body-bytes", default=Settings.max_body_bytes, help="The largest request.")
 @click.option("--max-prompt-tokens", default=Settings.max_prompt_tokens, help="The longest prompt.")
 @click.option("--max-queue", default=Settings.max_queue, help="Requests that may wait for a full batch.")
+@click.option(
+    "--stall-seconds",
+    default=Settings.stall_seconds,
+    help="A longer step fails the health check.",
+)
 @options.model
 def serve(folder: str, **given: Any) -> None:
-    """Serve a checkpoint: an OpenAI-compatible API, and a page with sliders."""
+    """Serve a checkpoint: an OpenAI-compatible API, and a page to try its dials on."""
     model_options = options.take(given, *options.FOR_MODEL)
     # Checked before torch is imported, so that a slip is reported at once.
     settings = Settings(**given)
@@ -32,6 +38,7 @@ def serve(folder: str, **given: Any) -> None:
         raise CtrlkitError("Serving needs the `serve` extra. In ctrlkit's folder: pip install '.[serve]'")
     path = locate(folder)
     manifest = read_manifest(path)
+    manifest.goals(settings.controls)
 
     from ctrlkit.serving.server import Server
 

@@ -13,9 +13,9 @@ from starlette.requests import ClientDisconnect
 
 from ctrlkit.controlled import ControlledModel
 from ctrlkit.core.request import Result
-from ctrlkit.serving.decoder import Answer, Decoder
+from ctrlkit.serving.decoder import Decoder, Item, News
 from ctrlkit.serving.guard import Guard
-from ctrlkit.serving.parameters import make_job, read_parameters
+from ctrlkit.serving.parameters import Parameters, make_jobs, read_parameters
 from ctrlkit.serving.replies import ApiError, Reply, event, model_record
 from ctrlkit.serving.settings import Settings
 
@@ -24,10 +24,11 @@ logger = logging.getLogger(__name__)
 ANY_MODEL = "ctrlkit"
 """A second name for whichever model is being served."""
 _BODY_SECONDS = 30
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
+    f"/{file.name}".removesuffix("index.html"): file
+    for file in (Path(__file__).parent / "page").iterdir()
+    if file.suffix in _MEDIA_TYPES
 }
 _PAGE_HEADERS = {
     "Content-Security-Policy": (
@@ -45,8 +46,8 @@ def create_app(model: ControlledModel, decoder: Decoder, settings: Settings) -> 
     watchers: set[asyncio.Task[None]] = set()
 
     async def health(request: Request) -> Response:
-        running, waiting = len(decoder.running), len(decoder.waiting)
-        return JSONResponse({"status": "ok", "running": running, "waiting": waiting})
+        status, code = ("stalled", 503) if decoder.stalled else ("ok", 200)
+        return JSONResponse({"status": status} | decoder.load, code)
 
     async def describe(request: Request) -> Response:
         _check_name(asked := request.path_params.get("name"), name)
@@ -55,19 +56,21 @@ def create_app(model: ControlledModel, decoder: Decoder, settings: Settings) -> 
     async def complete(request: Request) -> Response:
         parameters = read_parameters(await _read_body(request, settings.max_body_bytes))
         _check_name(parameters.model, name)
-        answer = decoder.submit(make_job(parameters, model, settings.max_prompt_tokens))
-        watchers.add(watcher := asyncio.create_task(_cancel_when_gone(request, decoder, answer)))
+        if parameters.n > decoder.capacity:
+            message = f"This server writes at most {decoder.capacity} answers at once. Lower `n`."
+            raise ApiError(400, "invalid_value", message, "n")
+        jobs = make_jobs(parameters, model, settings)
+        reply = Reply(name, jobs[0].goals, parameters.stream_options.include_usage)
+        news = decoder.submit(jobs)
+        watchers.add(watcher := asyncio.create_task(_cancel_when_gone(request, decoder, news)))
         watcher.add_done_callback(watchers.discard)
 
-        reply = Reply(name, parameters.stream_options.include_usage)
         if parameters.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            events = _events(answer, reply, parameters.user)
+            events = _events(news, reply, parameters)
             return StreamingResponse(events, headers=headers, media_type="text/event-stream")
-        while isinstance(outcome := await answer.get(), str):
-            pass
-        _log(reply, parameters.user, outcome)
-        return JSONResponse(reply.whole(outcome)) if isinstance(outcome, Result) else outcome.response()
+        items = _follow(news, reply, parameters)
+        return reply.whole({index: item async for index, item in items if isinstance(item, Result)})
 
     handlers: dict[Any, Any] = dict.fromkeys((ApiError, HTTPException, Exception), _refuse)
     # FastAPI's own documentation pages load their scripts from the network.
@@ -82,10 +85,10 @@ def create_app(model: ControlledModel, decoder: Decoder, settings: Settings) -> 
     return app
 
 
-async def _cancel_when_gone(request: Request, decoder: Decoder, answer: Answer) -> None:
+async def _cancel_when_gone(request: Request, decoder: Decoder, news: News) -> None:
     """After the body, the only message left is that the client has gone or the response is over."""
     await request.receive()
-    decoder.cancel(answer)
+    decoder.cancel(news)
 
 
 def _check_name(asked: str | None, name: str) -> None:
@@ -94,18 +97,34 @@ def _check_name(asked: str | None, name: str) -> None:
         raise ApiError(404, "model_not_found", message, "model")
 
 
-async def _events(answer: Answer, reply: Reply, user: str | None) -> AsyncIterator[str]:
-    yield reply.piece(role="assistant", content="")
-    while isinstance(outcome := await answer.get(), str):
-        yield reply.piece(content=outcome)
-    _log(reply, user, outcome)
-    yield reply.closing(outcome) if isinstance(outcome, Result) else event(outcome.record())
+async def _follow(news: News, reply: Reply, parameters: Parameters) -> AsyncIterator[Item]:
+    """Until every answer has its result. It logs how each ended, but never the prompt or the answer."""
+    label = reply.id + (f" for {parameters.user!r}" if parameters.user else "")
+    unfinished = parameters.n
+    while unfinished:
+        if isinstance(item := await news.get(), ApiError):
+            logger.info("%s  %s", label, item.code)
+            raise item
+        if isinstance(item[1], Result):
+            logger.info("%s  %s", label, item[1].summary())
+            unfinished -= 1
+        yield item
 
 
-def _log(reply: Reply, user: str | None, outcome: Result | ApiError) -> None:
-    """Never the prompt or the answer."""
-    summary = outcome.summary() if isinstance(outcome, Result) else outcome.code
-    logger.info("%s%s  %s", reply.id, f" for {user!r}" if user else "", summary)
+async def _events(news: News, reply: Reply, parameters: Parameters) -> AsyncIterator[str]:
+    yield "".join(reply.piece(index, role="assistant", content="") for index in range(parameters.n))
+    results = {}
+    try:
+        async for index, item in _follow(news, reply, parameters):
+            if isinstance(item, Result):
+                results[index] = item
+                yield reply.ending(index, item)
+            else:
+                yield reply.piece(index, content=item)
+    except ApiError as error:
+        yield event(error.record())
+    else:
+        yield reply.closing(results)
 
 
 async def _read_body(request: Request, most: int) -> bytes:
@@ -123,9 +142,8 @@ async def _read_body(request: Request, most: int) -> bytes:
 
 
 async def _page(request: Request) -> Response:
-    name, kind = _PAGE[request.scope["path"]]
-    content = (Path(__file__).parent / "page" / name).read_bytes()
-    return Response(content, headers=_PAGE_HEADERS, media_type=kind)
+    file = _PAGE[request.scope["path"]]
+    return Response(file.read_bytes(), headers=_PAGE_HEADERS, media_type=_MEDIA_TYPES[file.suffix])
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -11,11 +11,11 @@ from pydantic_core import from_json
 from ctrlkit.controlled import ControlledModel
 from ctrlkit.core.request import Request
 from ctrlkit.decoding.job import Job
-from ctrlkit.errors import CtrlkitError
+from ctrlkit.errors import CtrlkitError, PluginError
 from ctrlkit.serving.replies import ApiError
+from ctrlkit.serving.settings import Settings
 
 NEUTRAL: dict[str, list[Any]] = {
-    "n": [1],
     "stop": [[]],
     "frequency_penalty": [0],
     "presence_penalty": [0],
@@ -24,14 +24,19 @@ NEUTRAL: dict[str, list[Any]] = {
     "top_logprobs": [0],
     "response_format": [{"type": "text"}],
     "modalities": [["text"]],
-    "tools": [[]],
     "tool_choice": ["none", "auto"],
-    "parallel_tool_calls": [False, True],
+    "function_call": ["none", "auto"],
     "store": [False],
-    "metadata": [{}],
     "service_tier": ["auto", "default"],
 }
 """Values that ask for what happens anyway. Many clients send them unasked."""
+IGNORED = {
+    *("metadata", "safety_identifier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("tools", "functions", "parallel_tool_calls"),
+}
+"""Labels, hints about speed, and tools, which a model is free not to call unless `tool_choice` says so."""
+MOST_ANSWERS = 128
 _CHARACTERS_A_TOKEN = 16
 """Far more than real text has. It turns a huge prompt away before the tokenizer spends time on it."""
 
@@ -56,6 +61,7 @@ class _Part(_Strict):
 class _Message(_Strict):
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[list[_Part], Field(fail_fast=True)]
+    name: str | None = None
 
     @field_validator("content", mode="before")
     @classmethod
@@ -79,18 +85,22 @@ class Parameters(_Strict):
 
     messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
     model: str | None = None
+    n: Annotated[int, Field(ge=1, le=MOST_ANSWERS)] = 1
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     user: Annotated[str, Field(max_length=256)] | None = None
-    controls: dict[str, Any] = {}
+    controls: dict[str, Any] | None = None
     decoding: str | None = None
     budget: float | None = None
     clamp: bool = False
+
+
+_OPTIONS = [each.name for each in fields(Request) if each.name in Parameters.model_fields]
 
 
 def read_parameters(body: bytes) -> Parameters:
@@ -101,7 +111,8 @@ def read_parameters(body: bytes) -> Parameters:
     if not isinstance(given, dict):
         raise ApiError(400, "invalid_json", "The body must be a JSON object with `messages` in it.")
     for name, value in given.items():
-        if name not in Parameters.model_fields and value not in (None, *NEUTRAL.get(name, ())):
+        known = name in Parameters.model_fields or name in IGNORED
+        if not known and value not in (None, *NEUTRAL.get(name, ())):
             raise _unsupported(name)
     try:
         return Parameters.model_validate({k: v for k, v in given.items() if k in Parameters.model_fields})
@@ -114,25 +125,38 @@ def read_parameters(body: bytes) -> Parameters:
 
 
 def _unsupported(name: str) -> ApiError:
-    return ApiError(400, "unsupported_parameter", f"This server can't honour `{name}`. Leave it out.", name)
+    lack = "call tools, as `{}` requires" if name in ("tool_choice", "function_call") else "honour `{}`"
+    message = f"This server can't {lack.format(name)}. Leave it out."
+    return ApiError(400, "unsupported_parameter", message, name)
 
 
-def make_job(parameters: Parameters, model: ControlledModel, max_prompt_tokens: int) -> Job:
-    """Whatever is wrong with a request is found here, before it joins a batch."""
-    messages = [message.plain() for message in parameters.messages]
-    _check_length(sum(1 + len(m["content"]) // _CHARACTERS_A_TOKEN for m in messages), max_prompt_tokens)
-    limits = [limit for limit in (parameters.max_tokens, parameters.max_completion_tokens) if limit]
-    request = Request(messages, parameters.controls, max_tokens=min(limits, default=None))
-    for name in ("temperature", "top_p", "seed", "decoding", "budget", "clamp"):
-        if (value := getattr(parameters, name)) is not None:
-            with _blaming(name):
-                request = replace(request, **{name: value})
+def make_jobs(parameters: Parameters, model: ControlledModel, settings: Settings) -> list[Job]:
+    """One for each answer. Whatever is wrong with a request is found here, before it joins a batch."""
+    request = _request(parameters, settings)
     with _blaming("controls"):
         model.manifest.goals(request.controls, request.clamp)
     with _blaming("messages"):
-        job = model.prepare(request)
-    _check_length(len(job.prompt.ids), max_prompt_tokens)
-    return job
+        first = model.prepare(request)
+    _check_length(len(first.prompt.ids), settings.max_prompt_tokens)
+    seeds = [None if request.seed is None else request.seed + i for i in range(1, parameters.n)]
+    return [first, *(model.prepare(replace(request, seed=seed)) for seed in seeds)]
+
+
+def _request(parameters: Parameters, settings: Settings) -> Request:
+    messages = [message.plain() for message in parameters.messages]
+    least_tokens = sum(1 + len(message["content"]) // _CHARACTERS_A_TOKEN for message in messages)
+    _check_length(least_tokens, settings.max_prompt_tokens)
+    limits = [limit for limit in (parameters.max_tokens, parameters.max_completion_tokens) if limit]
+    request = Request(messages, settings.controls)
+    given = {name: getattr(parameters, name) for name in _OPTIONS} | {"max_tokens": min(limits, default=None)}
+    if parameters.top_p == 0:
+        # That leaves only the likeliest token.
+        given |= {"top_p": None, "temperature": 0.0}
+    for name, value in given.items():
+        if value is not None:
+            with _blaming(name):
+                request = replace(request, **{name: value})
+    return request
 
 
 def _check_length(tokens: int, most: int) -> None:
@@ -145,6 +169,8 @@ def _check_length(tokens: int, most: int) -> None:
 def _blaming(name: str) -> Iterator[None]:
     try:
         yield
+    except PluginError:
+        raise
     # JSON's whole numbers can be too large for a float.
     except (CtrlkitError, OverflowError) as error:
         raise ApiError(400, "invalid_value", f"Can't use `{name}`: {error}", name) from None

@@ -1,13 +1,15 @@
 """Models, answers and errors in OpenAI's form."""
 
 import json
+import math
 import secrets
 import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from ctrlkit.core.dial import Dial, plain_number
+from ctrlkit.core.dial import ROUNDING, Dial, Goal, plain_number
 from ctrlkit.core.request import Result
 from ctrlkit.store.manifest import Manifest
 
@@ -47,55 +49,74 @@ def model_record(name: str, manifest: Manifest) -> Record:
 
 
 def _control(dial: Dial) -> Record:
-    return {
-        "min": plain_number(dial.trained[0]),
-        "max": plain_number(dial.trained[1]),
+    ends = map(plain_number, (*dial.trained, *dial.trained))
+    return dict(zip(("min", "max", "usual_min", "usual_max"), ends, strict=True)) | {
         "step": dial.step and plain_number(dial.step),
         "description": dial.gauge.description if dial.gauge else "",
     }
 
 
-class Reply:
-    """One answer, whole or as server-sent events."""
+def _accepted(goal: Goal) -> list[float | None]:
+    """The lowest and highest values that meet a target, with None for an open end."""
+    slack = goal.dial.tolerance(goal.lower) if goal.lower == goal.upper else 0.0
+    if step := goal.dial.step:
+        slack = math.floor(slack / step + ROUNDING) * step
+    ends = goal.lower - slack, goal.upper + slack
+    return [plain_number(float(f"{end:.12g}")) if math.isfinite(end) else None for end in ends]
 
-    def __init__(self, model: str, include_usage: bool) -> None:
+
+class Reply:
+    """A request's answers, whole or as server-sent events. `results` are by the answer's index."""
+
+    def __init__(self, model: str, goals: Sequence[Goal], include_usage: bool) -> None:
         self.id = f"chatcmpl-{secrets.token_hex(12)}"
         self._head = {"id": self.id, "created": int(time.time()), "model": model}
+        self._accepted = {goal.dial.name: _accepted(goal) for goal in goals if goal.dial.gauge}
         self._include_usage = include_usage
 
-    def whole(self, result: Result) -> Record:
-        message = {"role": "assistant", "content": result.text, "refusal": None}
-        choices = [_choice(result.finish_reason, message=message)]
-        body = {"object": "chat.completion", "choices": choices, "usage": _usage(result)}
-        return self._head | body | _outcome(result)
+    def whole(self, results: Mapping[int, Result]) -> JSONResponse:
+        choices = [
+            _choice(i, result.finish_reason, message=_message(result)) | self._outcome(result)
+            for i, result in sorted(results.items())
+        ]
+        body = {"object": "chat.completion", "choices": choices, "usage": _usage(results)}
+        # For clients that drop the fields that they don't know.
+        missed = ",".join(sorted({name for result in results.values() for name in result.missed}))
+        record = self._head | body | self._outcome(results[0])
+        return JSONResponse(record, headers={"X-Ctrlkit-Missed": missed})
 
-    def piece(self, **delta: str) -> str:
-        return self._chunk([_choice(None, delta=delta)])
+    def piece(self, index: int, **delta: str) -> str:
+        return self._chunk([_choice(index, None, delta=delta)])
 
-    def closing(self, result: Result) -> str:
+    def ending(self, index: int, result: Result) -> str:
+        outcome = self._outcome(result)
+        return self._chunk([_choice(index, result.finish_reason, delta={}) | outcome], **outcome)
+
+    def closing(self, results: Mapping[int, Result]) -> str:
         # The usage chunk repeats the outcome, so that the last chunk always has it.
-        outcome = _outcome(result)
-        end = self._chunk([_choice(result.finish_reason, delta={})], **outcome)
-        usage = self._chunk([], usage=_usage(result), **outcome) if self._include_usage else ""
-        return f"{end}{usage}data: [DONE]\n\n"
+        usage = self._chunk([], usage=_usage(results), **self._outcome(results[0]))
+        return f"{usage if self._include_usage else ''}data: [DONE]\n\n"
 
     def _chunk(self, choices: list[Record], **fields: Any) -> str:
         usage = {"usage": None} if self._include_usage else {}
         return event(self._head | {"object": "chat.completion.chunk", "choices": choices} | usage | fields)
+
+    def _outcome(self, result: Result) -> Record:
+        return {name: getattr(result, name) for name in _OUTCOME} | {"accepted": self._accepted}
 
 
 def event(record: Record) -> str:
     return f"data: {json.dumps(record)}\n\n"
 
 
-def _choice(finish_reason: str | None, **content: Record) -> Record:
-    return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
+def _choice(index: int, finish_reason: str | None, **content: Record) -> Record:
+    return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
 
 
-def _usage(result: Result) -> Record:
-    prompt, kept = result.prompt_tokens, result.tokens_kept
+def _message(result: Result) -> Record:
+    return {"role": "assistant", "content": result.text, "refusal": None}
+
+
+def _usage(results: Mapping[int, Result]) -> Record:
+    prompt, kept = results[0].prompt_tokens, sum(result.tokens_kept for result in results.values())
     return {"prompt_tokens": prompt, "completion_tokens": kept, "total_tokens": prompt + kept}
-
-
-def _outcome(result: Result) -> Record:
-    return {name: getattr(result, name) for name in _OUTCOME}

@@ -21,10 +21,11 @@ class Server:
     def __init__(self, model: ControlledModel, settings: Settings | None = None) -> None:
         """Takes the port, and only then loads the weights. Requests are answered once `run` is called."""
         settings = settings or Settings()
+        model.manifest.goals(settings.controls)
         self._socket = _listen(settings.host, settings.port)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         self.url = f"http://{host}:{self._socket.getsockname()[1]}"
-        self._decoder = Decoder(model, settings.max_queue)
+        self._decoder = Decoder(model, settings)
         config = uvicorn.Config(
             create_app(model, self._decoder, settings),
             ws="none",

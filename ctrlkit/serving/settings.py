@@ -2,8 +2,11 @@
 
 import ipaddress
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from ctrlkit.attributes.gauge import is_number
+from ctrlkit.core.dial import Target
 from ctrlkit.errors import CtrlkitError
 
 
@@ -27,6 +30,10 @@ class Settings:
     max_prompt_tokens: int = 4096
     max_queue: int = 128
     """How many requests may wait for a place in the batch."""
+    controls: Mapping[str, Target] = field(default_factory=dict)
+    """The targets of a request that has no `controls` of its own."""
+    stall_seconds: float = 30.0
+    """While one step of decoding has taken longer, the health check fails and requests are refused."""
 
     def __post_init__(self) -> None:
         if self.api_key is None and not is_loopback(self.host):
@@ -38,6 +45,8 @@ class Settings:
             raise CtrlkitError("The API key must be ASCII letters, digits and punctuation, with no spaces.")
         if not isinstance(self.port, int) or not 0 <= self.port <= 65535:
             raise CtrlkitError(f"The port is {self.port!r}, but must be a whole number from 0 to 65535.")
+        if not is_number(self.stall_seconds) or self.stall_seconds <= 0:
+            raise CtrlkitError(f"stall_seconds is {self.stall_seconds!r}, but must be a number above 0.")
         for name, least in (("max_body_bytes", 1), ("max_prompt_tokens", 1), ("max_queue", 0)):
             value = getattr(self, name)
             if not isinstance(value, int) or value < least:
