@@ -1,6 +1,5 @@
 """`ControlledModel`: a trained checkpoint, ready to answer."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,6 +14,7 @@ from ctrlkit.core.messages import Prompt
 from ctrlkit.core.request import Request, Result
 from ctrlkit.decoding.engine import Engine
 from ctrlkit.decoding.job import Job
+from ctrlkit.decoding.steering import steerer_for
 from ctrlkit.decoding.stream import Stream
 from ctrlkit.decoding.vocabulary import Vocabulary
 from ctrlkit.engines.local.opening import open_local_engine
@@ -22,9 +22,10 @@ from ctrlkit.errors import CtrlkitError
 from ctrlkit.model import loading
 from ctrlkit.model.conditioning import Conditioner
 from ctrlkit.model.device_map import DeviceMap, read_device_map
+from ctrlkit.model.guide import Guide
 from ctrlkit.store import hub
-from ctrlkit.store.hub import locate
-from ctrlkit.store.manifest import UNTUNED, Manifest, read_manifest
+from ctrlkit.store.combining import Source, open_checkpoints
+from ctrlkit.store.manifest import GUIDE, UNTUNED, Manifest
 
 Targets = Mapping[str, Target]
 
@@ -52,18 +53,35 @@ class ControlledModel:
         self.device = loading.choose_device(device)
         self.device_map = read_device_map(device_map)
         self.dtype = loading.choose_dtype(dtype, self.device, exact_on_cpu=True)
-        source = (str(folder), None) if folder else (manifest.base_model, manifest.base_revision)
-        encoder = ChatEncoder(loading.load_tokenizer(*source), manifest.template_variables, manifest.eos_ids)
-        dials = tuple(dial.with_tokenizer(encoder.encode_text) for dial in manifest.dials)
-        self.manifest = replace(manifest, dials=dials)
-        self.conditioner = Conditioner(manifest.method, dials, encoder)
-        self._vocabulary, self._loading = Vocabulary(encoder), threading.Lock()
+        # Guides leave the model as it is, or as a fine-tuned checkpoint beneath them made it.
+        frozen = replace(manifest, method=UNTUNED, dials=()), None
+        self._beneath = (manifest.tuned or frozen) if manifest.method == GUIDE else (manifest, folder)
+        model, home = self._beneath
+        source = (str(home), None) if home else (model.base_model, model.base_revision)
+        encoder = ChatEncoder(loading.load_tokenizer(*source), model.template_variables, model.eos_ids)
+        if manifest.tokenizer_digest and manifest.tokenizer_digest != encoder.digest:
+            raise CtrlkitError(
+                f"{source[0]}'s tokenizer has changed since training. Put it back, or train again."
+            )
+        self.manifest = replace(
+            manifest, dials=tuple(d.with_tokenizer(encoder.encode_text) for d in manifest.dials)
+        )
+        self.conditioner = Conditioner(
+            model.method, [d.with_tokenizer(encoder.encode_text) for d in model.dials], encoder
+        )
+        self.vocabulary = Vocabulary(encoder)
+        self.steerers = {
+            dial.name: steerer_for(dial, Guide.load(dial.guide, manifest.fits), self.vocabulary)
+            for dial in self.manifest.dials
+            if dial.guide
+        }
+        self._loading = threading.Lock()
         self._engine: Engine | None = None
 
     @classmethod
     def from_pretrained(
         cls,
-        folder: str | os.PathLike[str],
+        folder: Source | Sequence[Source],
         *,
         attributes: Sequence[Attribute] = (),
         load: bool = True,
@@ -73,12 +91,12 @@ class ControlledModel:
     ) -> "ControlledModel":
         """Opens a checkpoint: a folder, or a Hub id, which `revision` and `token` go with.
 
+        A list of them combines guides that were trained apart.
         `attributes` hands back any that were trained as objects rather than plugins. `options` are `device`,
         `device_map`, `dtype`, `batch_size`, and `fast=False` for transformers' own layers and cache, a row at
         a time. With `load=False` the weights wait for the first answer.
         """
-        path = locate(folder, revision, token)
-        model = cls(read_manifest(path, attributes), path, **options)
+        model = cls(*open_checkpoints(folder, attributes, revision, token), **options)
         return model.load() if load else model
 
     @classmethod
@@ -96,7 +114,9 @@ class ControlledModel:
             "batch_size": self._batch_size,
             "fast": self._fast,
         }
-        return ControlledModel(replace(self.manifest, method=UNTUNED), None, **options)  # type: ignore[arg-type]
+        dials = tuple(replace(dial, guide=None) for dial in self.manifest.dials)
+        base = replace(self.manifest, method=UNTUNED, dials=dials, tuned=None, tokenizer_digest=None)
+        return ControlledModel(base, None, **options)  # type: ignore[arg-type]
 
     def push_to_hub(
         self, repo_id: str, *, private: bool = True, overwrite: bool = False, token: str | None = None
@@ -104,6 +124,8 @@ class ControlledModel:
         """Uploads the checkpoint's own files and its card, and returns the repository's address."""
         if self.folder is None:
             raise CtrlkitError("This is a base model, with no checkpoint to push. Train one first.")
+        if any(dial.guide and dial.guide.parent != self.folder for dial in self.manifest.dials):
+            raise CtrlkitError("These dials come from several checkpoints. Push each by itself.")
         return hub.push(self.folder, repo_id, private=private, overwrite=overwrite, token=token)
 
     @property
@@ -164,15 +186,14 @@ class ControlledModel:
 
     def prepare(self, request: Request) -> Job:
         """Raises CtrlkitError if the request can't be served. Needs no weights."""
-        return Job(request, self.manifest, self.conditioner, self._vocabulary)
+        return Job(request, self.manifest, self.conditioner, self.vocabulary, self.steerers)
 
     @property
     def engine(self) -> Engine:
         """Loads the weights, once, whichever threads ask."""
         with self._loading:
             self._engine = self._engine or open_local_engine(
-                self.manifest,
-                self.folder,
+                *self._beneath,
                 self.conditioner,
                 self.device_map or self.device,
                 self.dtype,

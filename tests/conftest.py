@@ -34,6 +34,33 @@ def model(run):
     return tiny.open_toy(run)
 
 
+@pytest.fixture(scope="session")
+def pretrained(tmp_path_factory):
+    """A tiny model that speaks the toy language, and has no dials."""
+    import tiny
+
+    return tiny.pretrain(tiny.make_base(tmp_path_factory.mktemp("pretrained")))
+
+
+@pytest.fixture(scope="session")
+def guide(pretrained, tmp_path_factory):
+    import tiny
+
+    return tiny.train_guide(pretrained, tmp_path_factory.mktemp("guide"))
+
+
+@pytest.fixture
+def brief_guides(monkeypatch):
+    """For tests of the machinery round a guide, not of what it learns."""
+    for name, value in {
+        "lessons.ANSWER_TOKENS": 12,
+        "calibrating.ANSWER_TOKENS": 4,
+        "calibrating.TRIALS": 1,
+        "fitting._LEAST_STEPS": 4,
+    }.items():
+        monkeypatch.setattr(f"ctrlkit.training.guide.{name}", value)
+
+
 @pytest.fixture(scope="module")
 def live(run):
     from live import serving

@@ -1,10 +1,12 @@
 import json
 import random
+import string
 from pathlib import Path
 
 import nltk
 import pytest
 
+from ctrlkit.attributes import counts
 from ctrlkit.attributes.counts import CharacterCount, PlainWordCount, SentenceCount, WordCount, _tokenizers
 from ctrlkit.attributes.lists import ListItemCount
 from ctrlkit.attributes.sentences import ends_on_list_item, ends_sentence, final_mark, without_reasoning
@@ -256,3 +258,12 @@ def test_reasoning_is_not_part_of_the_answer():
     assert without_reasoning("\n<think>Hmm.</think>\n\nYes.") == "Yes."
     assert without_reasoning("<think>Still going") == ""
     assert without_reasoning("Write <think> tags.") == "Write <think> tags."
+
+
+def test_the_quick_path_for_plain_words_agrees_with_nltk():
+    rng, (sentences, words) = random.Random(0), counts._tokenizers()
+    pieces = ["a", "the", "Cannot", "wanna", "is", "Mr", "U", "s", " ", " ", "  ", "\n", ",", ", ", ".", ". "]
+    for _ in range(3000):
+        text = "".join(rng.choices(pieces, k=rng.randint(1, 8)))
+        tokens = [token for sentence in sentences.tokenize(text) for token in words.tokenize(sentence)]
+        assert counts._nltk_count(text) == sum(token not in string.punctuation for token in tokens), text

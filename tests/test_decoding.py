@@ -147,7 +147,7 @@ def test_sampling_follows_the_distribution_and_top_p():
 
 
 def test_loop_penalties_hit_repeated_phrases_but_spare_full_stops(model):
-    vocabulary = model._vocabulary
+    vocabulary = model.vocabulary
     encode = vocabulary.encoder.encode_text
     assert list(loop_penalties(encode(" the big old cat. the big old"), vocabulary)) == encode(" cat")
     assert loop_penalties(encode(" the big old cat. the big old cat"), vocabulary) == {}

@@ -1,4 +1,4 @@
-"""Fine-tuning as it runs by default: an adapter and feedback on a pretrained model, finished and merged."""
+"""Fine-tuning with its usual settings: an adapter and feedback on a pretrained model, finished and merged."""
 
 import pytest
 import tiny
@@ -11,11 +11,6 @@ from ctrlkit.training.fitting import STARTER_STYLE
 from ctrlkit.training.learner import Learner
 
 DEFAULTS = {"full": False, "learning_rate": None, "data_style": STARTER_STYLE}
-
-
-@pytest.fixture(scope="module")
-def pretrained(tmp_path_factory):
-    return tiny.pretrain(tiny.make_base(tmp_path_factory.mktemp("pretrained")))
 
 
 @pytest.fixture(scope="module")

@@ -20,6 +20,7 @@ COMMANDS = {
         f"train {DIAL} {ROWS} --model {{base}} --max-steps 3 --save-steps 1 --eval-prompts 0",
         "--resume",
     ),
+    "guide": (f"train {DIAL} {ROWS} --model {{run}} --answers 8 --eval-prompts 0", "--resume"),
     "generate": ("generate {run} --input rows.jsonl --temperature 1 --seed 0 --max-tokens 4", "--resume"),
     "evaluate": (f"evaluate {{run}} {ROWS} --temperature 1 --max-tokens 4 --reference none", "--resume"),
     "bootstrap": (f"data bootstrap {DIAL} {ROWS} --model {{run}} --samples 2 --keep 1", "--overwrite"),

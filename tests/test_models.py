@@ -31,7 +31,7 @@ def greedy_tokens(monkeypatch):
     append, chosen = Job.append, {}
 
     def record(job, branch, token):
-        chosen.setdefault(job.request.prompt, []).append(token)
+        chosen.setdefault(job.messages[-1]["content"], []).append(token)
         return append(job, branch, token)
 
     def answer(model, prompts=PROMPTS, count=10):
@@ -201,3 +201,27 @@ def test_a_missing_quantisation_package_is_named(tmp_path):
     base = tiny.make_base(tmp_path, quantization_config={"quant_method": "awq"})
     with pytest.raises(CtrlkitError, match=r"package that is missing.*gptqmodel"):
         ControlledModel.from_base(base, device="cpu").load()
+
+
+def assert_takes_a_guide(base, folder, greedy_tokens, **options):
+    """A random model writes no sentences, so this shows only that the guide trains, loads and acts."""
+    tiny.train_guide(base, folder, ["character_count"], answers=8, max_length=64, **options)
+    model = tiny.open_toy(folder, **options)
+    assert greedy_tokens(model) == greedy_tokens(ControlledModel.from_base(base, device="cpu", **options))
+    result = model.generate(PROMPTS[0], {"character_count": (12, 30)}, decoding="single-pass")
+    assert 0 < result.achieved["character_count"] <= 30
+
+
+@pytest.mark.parametrize("architecture", ["mistral3", "llama4", "nemotron_h", "falcon_h1"])
+def test_an_unusual_model_takes_a_guide(tmp_path, greedy_tokens, brief_guides, architecture):
+    base = tiny.make_base(tmp_path / "base", architecture, initializer_range=0.2)
+    assert_takes_a_guide(base, tmp_path / "run", greedy_tokens)
+
+
+def test_a_four_bit_model_takes_a_guide(four_bits, tmp_path, greedy_tokens, brief_guides):
+    assert_takes_a_guide(four_bits, tmp_path, greedy_tokens)
+
+
+def test_a_model_partly_on_disk_takes_a_guide(tmp_path, greedy_tokens, brief_guides):
+    base = tiny.make_base(tmp_path / "base", initializer_range=0.2)
+    assert_takes_a_guide(base, tmp_path / "run", greedy_tokens, device_map=OFFLOADED)

@@ -8,9 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import transformers
 
 import ctrlkit
 from ctrlkit import ControlledModel
+from ctrlkit.core.defaults import SMALL_MODEL
 
 pytestmark = pytest.mark.real_model
 PROMPTS = [
@@ -21,7 +23,24 @@ PROMPTS = [
 ]
 
 
-def test_the_default_model_learns_the_dial_in_a_few_steps(tmp_path):
+def test_a_guide_lands_a_real_model_and_leaves_it_as_it_was(tmp_path):
+    folder = ctrlkit.train("word_count", model=SMALL_MODEL, output=tmp_path, answers=48)
+    model, targets = ControlledModel.from_pretrained(folder), (7, 20, 31, 40)
+    results = model.generate_batch(PROMPTS, [{"word_count": target} for target in targets])
+    assert [result.achieved["word_count"] for result in results] == list(targets)
+    assert sum(result.complete for result in results) >= 3
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL_MODEL)
+    lm = transformers.AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype="float32")
+    chat = [{"role": "user", "content": "Name three fruits. \n"}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    stock = lm.generate(**inputs, max_new_tokens=24, do_sample=False)[0, inputs.input_ids.shape[1] :]
+    assert (
+        model.generate(chat, max_tokens=24).text == tokenizer.decode(stock, skip_special_tokens=True).strip()
+    )
+
+
+def test_the_small_model_learns_the_dial_in_a_few_steps(tmp_path):
     folder = ctrlkit.train("word_count", output=tmp_path, max_steps=24)
     controls = [{"word_count": target} for target in (12, 20, 31, 40)]
     model = ControlledModel.from_pretrained(folder, dtype="float32")

@@ -10,13 +10,15 @@ import tiny
 import torch
 from safetensors.torch import load_file
 
+from ctrlkit.core.defaults import DEFAULT_MODEL, SMALL_MODEL
 from ctrlkit.model import loading
 from ctrlkit.training import learner
-from ctrlkit.training.settings import DEFAULT_MODEL, TrainingSettings
+from ctrlkit.training.settings import TrainingSettings
 
 FOLDER = Path(__file__).parent.parent / "recipes"
 ARCHITECTURES = {
-    DEFAULT_MODEL: "llama",
+    DEFAULT_MODEL: "granitemoehybrid",
+    SMALL_MODEL: "llama",
     "HuggingFaceTB/SmolLM2-360M-Instruct": "llama",
     "meta-llama/Meta-Llama-3-8B-Instruct": "llama",
     "google/gemma-7b-it": "gemma",
@@ -50,12 +52,21 @@ def test_a_recipe_runs_by_its_own_commands(recipe, base_of, cli, jsonl, tmp_path
     jsonl(tiny.toy_rows(2, seed=1), "data/verbosityctrl/validation.jsonl")
 
     train, *others = commands(recipe)
-    small = ["--max-steps", 2, "--max-rows", 100, "--eval-prompts", 0, "--device", "cpu"]
+    guide = settings.method == "guide"
+    small = [
+        *(["--answers", 8] if guide else ["--max-steps", 2]),
+        "--max-rows",
+        100,
+        "--eval-prompts",
+        0,
+        "--device",
+        "cpu",
+    ]
     cli(*train, "--model", base_of(ARCHITECTURES[settings.model]), *small)
     (folder,) = Path("runs").iterdir()
     model = tiny.open_toy(folder)
     assert list(model.dials) == settings.attributes
-    assert (model.manifest.method, model.manifest.adapter) == (settings.method, not settings.full)
+    assert (model.manifest.method, model.manifest.adapter) == (settings.method, not (settings.full or guide))
     controls = {name: dial.trained[1] for name, dial in model.dials.items()}
     assert model.generate("the cat?", controls, decoding="plain", max_tokens=3).tokens_generated
     for evaluate in (each for each in others if each[0] == "evaluate"):

@@ -7,9 +7,9 @@ import tiny
 import torch
 
 from ctrlkit import Request
+from ctrlkit.decoding.editing import edit_logits
 from ctrlkit.decoding.endings import UNFINISHED, ending_costs
 from ctrlkit.decoding.job import REWIND
-from ctrlkit.decoding.policy import edit_logits
 from ctrlkit.decoding.search import Search
 
 

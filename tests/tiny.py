@@ -179,6 +179,11 @@ def train_toy(base, output, attributes=("word_count",), **options):
     return ctrlkit.train(list(attributes), model=base, output=output, **defaults | options)
 
 
+def train_guide(model, output, attributes=("word_count",), **options):
+    defaults = {"data": toy_rows(), "answers": 160, "dtype": "float32", "device": "cpu"}
+    return ctrlkit.train(list(attributes), model=model, output=output, **defaults | options)
+
+
 def open_toy(folder, **options):
     return ctrlkit.ControlledModel.from_pretrained(folder, **{"device": "cpu"} | options)
 

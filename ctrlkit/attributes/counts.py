@@ -18,6 +18,10 @@ _WORD_SEAM = re.compile(r"(?:(?<=[^\W_]{2})|(?<=[^\W_]{2},))(?=\s)")
 _WORD = re.compile(
     rf"\S{{1,32}}?(?:(?<=[{MARKS.replace('.', '')}])[{MARKS}{re.escape(CLOSERS)}]*|(?!\S))|\S{{32}}"
 )
+# Most of the pieces of a growing text are a word or two, which NLTK's many rules would leave as they are.
+_PLAIN_WORDS = re.compile(r"(?:\s*+[A-Za-z]++(?:,(?=\s|$))?)*+\.?\s*")
+_SPLIT_BY_NLTK = re.compile(r"cannot|gimme|gonna|gotta|lemme|wanna", re.IGNORECASE)
+_LETTERS = re.compile(r"[A-Za-z]+")
 _Progress = tuple[int, int, bool]
 """The characters read, the sentences begun, and whether the last one is still open."""
 
@@ -47,6 +51,8 @@ def _tokenizers() -> tuple[Any, Any]:
 
 
 def _nltk_count(text: str) -> int:
+    if _PLAIN_WORDS.fullmatch(text) and not _SPLIT_BY_NLTK.search(text):
+        return len(_LETTERS.findall(text))
     sentences, words = _tokenizers()
     tokens = (token for sentence in sentences.tokenize(text) for token in words.tokenize(sentence))
     return sum(token not in string.punctuation for token in tokens)

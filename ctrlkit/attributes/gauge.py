@@ -77,6 +77,14 @@ class Gauge:
         return float(self.attribute.bounds[0]), float(self.attribute.bounds[1])
 
     @property
+    def wide_bounds(self) -> tuple[float, float] | None:
+        declared = getattr(self.attribute, "wide_bounds", None)
+        if declared is None:
+            return None
+        lower, upper = check_bounds(declared, f"{self}, in `wide_bounds`,")
+        return min(lower, self.bounds[0]), max(upper, self.bounds[1])
+
+    @property
     def description(self) -> str:
         text = getattr(self.attribute, "description", None) or type(self.attribute).__doc__ or ""
         return str(text).strip().partition("\n")[0]

@@ -60,7 +60,7 @@ class DataCommands(click.Group):
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="ctrlkit")
 def main() -> None:
-    """Give a language model dials: fine-tune once, then ask for any values."""
+    """Give a language model dials: train them in minutes, then ask for any values."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and not stream.isatty():

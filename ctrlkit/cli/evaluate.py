@@ -11,8 +11,8 @@ from ctrlkit.cli import options
 from ctrlkit.cli.options import SOURCE, option, pairs
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.evaluation.cases import sweep_values
-from ctrlkit.store.hub import is_hub_id, locate
-from ctrlkit.store.manifest import read_manifest
+from ctrlkit.store.combining import open_checkpoints
+from ctrlkit.store.hub import is_hub_id
 from ctrlkit.store.output import UNFINISHED
 
 
@@ -43,8 +43,11 @@ from ctrlkit.store.output import UNFINISHED
 @option("--resume", bool, "Go on with an interrupted evaluation: --output, or the latest.")
 @options.decoding
 @options.seed
+@options.others
 @options.model
-def evaluate(folder: str, untuned: bool, baseline: str | None, attributes: Any, **given: Any) -> None:
+def evaluate(
+    folder: str, others: Any, untuned: bool, baseline: str | None, attributes: Any, **given: Any
+) -> None:
     """Score a checkpoint or a baseline. Prints a table, and writes the summary, the samples and plots."""
     described = options.take(given, "bounds", "attribute_settings")
     if not (baseline in (None, "all") or str(baseline).isdecimal()):
@@ -55,8 +58,9 @@ def evaluate(folder: str, untuned: bool, baseline: str | None, attributes: Any, 
         raise CtrlkitError("A checkpoint has its own bounds and settings. Omit them, or add --attribute.")
     given["sweep"] = {name: sweep_values(*ends) for name, ends in given["sweep"].items()}
     columns, model_options = options.take_columns(given), options.take(given, *options.FOR_MODEL)
-    path = Path("runs") if attributes else locate(folder)
-    manifest = None if attributes else read_manifest(path)
+    if attributes and others:
+        raise CtrlkitError("--with adds dials to a checkpoint, not to a base model. Leave out --attribute.")
+    manifest, path = (None, Path("runs")) if attributes else open_checkpoints([folder, *others])
     home = Path() if manifest and is_hub_id(folder) else path
     if not (output := given["output"]) and given["resume"]:
         output = max((str(each.parent) for each in home.glob(f"evaluations/*/{UNFINISHED}")), default=None)

@@ -11,8 +11,7 @@ from ctrlkit.cli.options import option
 from ctrlkit.core.request import Request
 from ctrlkit.data.batch import Batch
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.store.hub import locate
-from ctrlkit.store.manifest import read_manifest
+from ctrlkit.store.combining import open_checkpoints
 
 
 @click.command()
@@ -28,8 +27,11 @@ from ctrlkit.store.manifest import read_manifest
 @option("--json as_json", bool, "Print the whole result as JSON.")
 @options.decoding
 @option("--seed", int, "Makes sampling repeatable.")
+@options.others
 @options.model
-def generate(folder: str, prompt: str | None, source: str | None, as_json: bool, **given: Any) -> None:
+def generate(
+    folder: str, others: Any, prompt: str | None, source: str | None, as_json: bool, **given: Any
+) -> None:
     """Answer PROMPT ('-' reads it from stdin) with the dials set."""
     system, batching = given.pop("system"), options.take(given, "output", "overwrite", "resume", "split")
     if (prompt is None) == (source is None):
@@ -43,8 +45,7 @@ def generate(folder: str, prompt: str | None, source: str | None, as_json: bool,
     columns, model_options = options.take_columns(given), options.take(given, *options.FOR_MODEL)
     template = Request("", **options.only_given(given))
     # Checked before torch is imported, so that a slip is reported at once.
-    path = locate(folder)
-    manifest = read_manifest(path)
+    manifest, path = open_checkpoints([folder, *others])
     manifest.goals(template.controls, template.clamp)
 
     if source is not None:

@@ -71,6 +71,9 @@ attributes = option("--attribute attributes", "NAME", "Repeat for several.", mul
 settings = pairs("--setting attribute_settings", "NAME.KEY=VALUE", "A setting of an attribute.", _settings)
 bounds = pairs("--bounds", "NAME=LO:HI", "Replace an attribute's bounds.", numbers)
 controls = pairs("--set controls", "NAME=VALUE", "A value (50) or a range (40:60 or :100).")
+others = option(
+    "--with others", "DIR", "Add the guides of another checkpoint. Repeat for several.", multiple=True
+)
 columns = together(
     option("--prompt-column", "NAME", "The column of prompts, if it has an unusual name."),
     option("--answer-column", "NAME", "The column of answers, likewise."),
@@ -90,13 +93,22 @@ decoding = together(
     option("--top-p", float, "[default: 1]"),
     option("--max-tokens", int, "A hard limit, which wins over any target."),
     option("--budget", float, "Most tokens to sample for each one kept.  [default: 6]"),
+    option(
+        "--state-target/--no-state-target",
+        bool,
+        "Also put a guide's target in the prompt.  [default: if it helps]",
+        default=None,
+    ),
     option("--clamp", bool, "Move a target outside the trained range to its nearest end."),
 )
 
 
 def only_given(values: Mapping[str, Any]) -> dict[str, Any]:
     """Drops options that weren't typed, so that each default is written once, in the Python interface."""
-    typed = {k: v for k, v in values.items() if v is not None and v is not False and v not in ((), {})}
+    # A flag is False when it isn't typed, unless it has a --no- form.
+    typed = {
+        k: v for k, v in values.items() if v not in (None, (), {}) and (v is not False or k == "state_target")
+    }
     return {key: list(value) if isinstance(value, tuple) else value for key, value in typed.items()}
 
 

@@ -9,8 +9,7 @@ import ctrlkit
 from ctrlkit.cli import options
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.serving.settings import Settings
-from ctrlkit.store.hub import locate
-from ctrlkit.store.manifest import read_manifest
+from ctrlkit.store.combining import open_checkpoints
 
 
 @click.command(context_settings={"show_default": True})
@@ -28,16 +27,16 @@ from ctrlkit.store.manifest import read_manifest
     default=Settings.stall_seconds,
     help="A longer step fails the health check.",
 )
+@options.others
 @options.model
-def serve(folder: str, **given: Any) -> None:
+def serve(folder: str, others: Any, **given: Any) -> None:
     """Serve a checkpoint: an OpenAI-compatible API, and a page to try its dials on."""
     model_options = options.take(given, *options.FOR_MODEL)
     # Checked before torch is imported, so that a slip is reported at once.
     settings = Settings(**given)
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise CtrlkitError("Serving needs the `serve` extra. In ctrlkit's folder: pip install '.[serve]'")
-    path = locate(folder)
-    manifest = read_manifest(path)
+    manifest, path = open_checkpoints([folder, *others])
     manifest.goals(settings.controls)
 
     from ctrlkit.serving.server import Server

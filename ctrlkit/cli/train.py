@@ -23,9 +23,13 @@ from ctrlkit.training.subset import as_records
 _GRACE_SECONDS = 15
 training_options = options.together(
     option("--attribute attributes", "NAME", "Repeat for several dials.", multiple=True),
-    option("--model", "ID", "A Hub id or a folder.  [default: SmolLM2-135M-Instruct]"),
+    option(
+        "--model",
+        "ID",
+        "A Hub id, a folder or a run.  [default: granite-4.0-350m, or SmolLM2-135M to fine-tune]",
+    ),
     option("--recipe", "FILE", "A YAML file of settings. Options given here win over it."),
-    option("--method", click.Choice(METHODS), "[default: feedback]"),
+    option("--method", click.Choice(METHODS), "[default: guide, or feedback with a fine-tuning option]"),
     option("--full", bool, "Train every weight instead of a LoRA adapter."),
     options.measuring,
     options.seed,
@@ -38,6 +42,7 @@ training_options = options.together(
 @training_options
 @option("--data", SOURCE, "[default: the built-in starter set]")
 @option("--output", "DIR", "[default: runs/NAME]")
+@option("--answers", int, "The model's own answers that guides learn from.  [default: 480]")
 @option("--label-column label_columns", "NAME", "A column to use as a dial.", multiple=True)
 @option("--epochs", float, "[default: 1 of your data, or up to 4 if it is little]")
 @option("--max-steps", int, "Train for exactly this many steps.")
@@ -54,7 +59,7 @@ training_options = options.together(
 @option("--resume", bool, "Go on with an interrupted run.")
 @option("--overwrite", bool, "Replace an existing run, once the new one has finished.")
 def train(recipe: str | None, **given: Any) -> None:
-    """Fine-tune a model with one dial for each attribute."""
+    """Train a dial for each attribute."""
     try:
         chosen = TrainingSettings.create(recipe, **options.only_given(given))
         plan = plan_training(chosen, recipe, hold_out=chosen.eval_prompts)
@@ -78,7 +83,8 @@ def train(recipe: str | None, **given: Any) -> None:
 
 def _evaluate_briefly(folder: Path, plan: TrainingPlan) -> None:
     settings = plan.settings
-    model = ctrlkit.ControlledModel.from_pretrained(folder, load=False, device=settings.device)
+    hardware: dict[str, Any] = {name: getattr(settings, name) for name in ("device", "device_map", "dtype")}
+    model = ctrlkit.ControlledModel.from_pretrained(folder, load=False, **hardware)
     if settings.eval_prompts and plan.gauges:
         if settings.data is not None and not plan.held_out:
             click.echo("The data has too few prompts to spare, so these are the built-in ones.", err=True)

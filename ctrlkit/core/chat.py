@@ -1,5 +1,6 @@
 """The one encoder of prompts and answers, for training and inference alike."""
 
+import hashlib
 import json
 import re
 from bisect import bisect_left
@@ -27,7 +28,7 @@ _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 def template_variables() -> dict[str, Any]:
     """What a new checkpoint fixes, so that its prompts read the same on every later day."""
-    return {"today": date.today().isoformat(), "enable_thinking": False}
+    return {"today": date.today().isoformat(), "enable_thinking": False, "reasoning_apart": True}
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,17 @@ class ChatEncoder:
         added = tokenizer.added_tokens_decoder
         self._chat_tokens = {i: t.content for i, t in added.items() if t.special or t.content[:1] in "<["}
         self._typed = re.compile("|".join(map(re.escape, self._chat_tokens.values())) or "(?!)")
-        self.terminator = self._find_terminator()
+        opening, closing = self._round_an_answer()
+        self.terminator = self._find_terminator(closing)
+        # A model that was tuned without this setting learned to answer inside its reasoning.
+        self.answer_opening = opening if variables.get("reasoning_apart") else ""
+        """What a reasoning model writes between its prompt and its answer, or else nothing."""
+        self.opening_ids: list[int] = self.encode_markup(self.answer_opening)
         self.stop_ids = sorted({self.terminator, tokenizer.eos_token_id, *eos_ids} - {None})
         self.unprintable_ids = sorted({i for i, token in added.items() if token.special} - {*self.stop_ids})
 
-    def encode_prompt(self, messages: Messages) -> EncodedPrompt:
+    def encode_prompt(self, messages: Messages, trim: bool = True) -> EncodedPrompt:
+        """`trim` drops any space after the user's last words, as fine-tuning does."""
         contents = [message["content"] for message in messages]
         if sum(map(len, contents)) > MAX_PROMPT_CHARACTERS:
             raise CtrlkitError(
@@ -69,7 +76,8 @@ class ChatEncoder:
             marker += marker[7:]
         marker += "_"
         marked = [{**m, "content": self._typed.sub(rf"{marker}\g<0>", m["content"])} for m in messages]
-        marked[-1]["content"] = marked[-1]["content"].rstrip() + marker
+        words = marked[-1]["content"].rstrip()
+        marked[-1]["content"] = words + marker + ("" if trim else marked[-1]["content"][len(words) :])
         pieces = self._render(marked, add_generation_prompt=True).split(marker)
         if len(pieces) == 1:
             raise CtrlkitError("The model's chat template drops the user's message. Use another model.")
@@ -83,8 +91,23 @@ class ChatEncoder:
     def encode_text(self, text: str) -> list[int]:
         return self._encode(text, typed_at=[found.start() for found in self._typed.finditer(text)])[0]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode(ids, skip_special_tokens=True)
+    def encode_markup(self, text: str) -> list[int]:
+        """The template's own text, in which a chat token is one."""
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+    def decode_reasoning(self, ids: Sequence[int]) -> str:
+        text = self.decode(ids, special=True).partition(self.answer_opening.strip() or "</think>")[0]
+        # Only a channel's name lies between chat tokens with no space in it.
+        pieces = self._typed.split(text.replace("<think>", ""))
+        return "".join(each for each in pieces if len(pieces) == 1 or len(each.split()) > 1).strip()
+
+    @cached_property
+    def digest(self) -> str:
+        """The same for tokenizers that give the same tokens the same ids."""
+        return hashlib.sha256(json.dumps(sorted(self._backend.get_vocab().items())).encode()).hexdigest()
+
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        return self._backend.decode(ids, skip_special_tokens=not special)
 
     @cached_property
     def mark_ids(self) -> list[int]:
@@ -121,10 +144,21 @@ class ChatEncoder:
         except TemplateError as error:
             raise CtrlkitError(f"The model's chat template refuses these messages: {error}") from error
 
-    def _find_terminator(self) -> int:
+    def _round_an_answer(self) -> tuple[str, str]:
+        """What opens an answer after the prompt, if the model reasons first, and what closes one."""
         turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "ctrlkitmark"}]
-        closing = self._render(turns, add_generation_prompt=False).rpartition("ctrlkitmark")[2]
-        ids = self._backend.encode(closing.strip(), add_special_tokens=False).ids
+        before, _, closing = self._render(turns, add_generation_prompt=False).rpartition("ctrlkitmark")
+        prompt = self._render(turns[:1], add_generation_prompt=True).rpartition("Hello")[2]
+        if prompt.count("<think>") > prompt.count("</think>"):
+            return "\n</think>\n\n", closing
+        before = before.rpartition("Hello")[2]
+        extra = before.removeprefix(prompt)
+        # An empty <think> block is one that the model may leave out. A channel is one that it must name.
+        names_channel = before.startswith(prompt) and "<think>" not in extra and self._typed.search(extra)
+        return extra if names_channel else "", closing
+
+    def _find_terminator(self, closing: str) -> int:
+        ids = self.encode_markup(closing.strip())
         terminator = ids[0] if ids and ids[0] in self._chat_tokens else self.tokenizer.eos_token_id
         if terminator is None:
             raise CtrlkitError("The model's tokenizer has no token that ends an answer. Use another model.")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sized
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from ctrlkit.attributes.gauge import Gauge, is_number
@@ -27,6 +28,15 @@ class Dial:
     """The unit of a count. None for any other attribute."""
     gauge: Gauge | None = field(default=None, compare=False, repr=False)
     """None for an attribute that exists only as a labelled column."""
+    wide: tuple[float, float] | None = None
+    """For a count with a guide, a wider range that may be asked for."""
+    guide: Path | None = field(default=None, compare=False, repr=False)
+    """Its file, if it is a guide."""
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The values that may be asked for."""
+        return self.wide or self.trained
 
     @property
     def span(self) -> float:
@@ -55,7 +65,7 @@ class Dial:
 
     def goal(self, target: Target, clamp: bool = False) -> "Goal":
         lower, upper = _ends(self.name, target)
-        least, most = self.trained
+        least, most = self.limits
         if any(end is not None and not is_number(end) for end in (lower, upper)):
             raise CtrlkitError(f"{self.name}={target} is not a number. Use {range_text(least, most)}.")
         low, high = -math.inf if lower is None else lower, math.inf if upper is None else upper
@@ -68,7 +78,7 @@ class Dial:
                     "Choose a value in it, or pass --clamp (clamp=True in Python) to use the nearest one."
                 )
             nearest = high if high < least else low
-            if self.gauge and self.gauge.bounds == self.bounds:
+            if self.gauge and self.gauge.bounds == self.bounds and not self.wide:
                 nearest = self.gauge.clamp(nearest)
             low = high = min(max(nearest, least), most)
         goal = Goal(self, low, high)
@@ -125,8 +135,20 @@ class Goal:
         return ends[0] if self.lower == self.upper else ends
 
     @property
+    def near(self) -> float:
+        """For a count, the end that it reaches first."""
+        return self.upper if self.dial.direction < 0 else self.lower
+
+    @property
+    def far(self) -> float:
+        return self.lower if self.dial.direction < 0 else self.upper
+
+    @property
     def reachable(self) -> tuple[float, float]:
-        return max(self.lower, self.dial.trained[0]), min(self.upper, self.dial.trained[1])
+        """An open end stands for the end of the trained range."""
+        (least, most), (first, last) = self.dial.limits, self.dial.trained
+        lower = max(self.lower, least) if math.isfinite(self.lower) else min(first, self.upper)
+        return lower, min(self.upper, most) if math.isfinite(self.upper) else max(last, self.lower)
 
     @property
     def middle(self) -> float:

@@ -28,6 +28,8 @@ class Request:
     """The search stops trying once it has sampled this many tokens for each one in the answer."""
     clamp: bool = False
     """Move a target outside the trained range to the nearest value inside it, as the paper does."""
+    state_target: bool | None = None
+    """Whether a guide's target is also put in the prompt. By default, if training found that it helps."""
 
     def __post_init__(self) -> None:
         rules = {
@@ -40,6 +42,7 @@ class Request:
                 self.max_tokens is None or (isinstance(self.max_tokens, int) and self.max_tokens > 0),
                 "a whole number, 1 or more",
             ),
+            "state_target": (self.state_target in (None, True, False), "true or false"),
             "budget": (is_number(self.budget) and 1 <= self.budget <= 100, "a number from 1 to 100"),
         }
         for name, (good, wanted) in rules.items():
@@ -65,9 +68,15 @@ class Result:
     tokens_kept: int
     prompt_tokens: int
     error: str | None = None
+    complete: bool = False
+    """Whether the answer ended properly: not cut short, with nothing left open and no forced full stop."""
+    reasoning: str | None = None
+    """What a reasoning model wrote before its answer."""
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "error" or value}
+        return {
+            key: value for key, value in asdict(self).items() if value or key not in ("error", "reasoning")
+        }
 
     def summary(self) -> str:
         """One line for people: each attribute's value beside what was asked."""
@@ -80,4 +89,5 @@ class Result:
                 asked = ":".join("" if end is None else number_text(end) for end in ends)
                 part += f" (asked {asked}{', missed' if name in self.missed else ''})"
             parts.append(part)
-        return "; ".join(parts + ["cut short by the token limit"] * (self.finish_reason == "length"))
+        note = "cut short by a limit" if self.finish_reason == "length" else "its ending is incomplete"
+        return "; ".join(parts + [note] * (not self.complete))

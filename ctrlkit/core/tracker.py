@@ -1,7 +1,7 @@
 """Follows an answer as it grows, a token at a time. Training and decoding both measure through here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ctrlkit.attributes.gauge import Gauge
@@ -27,6 +27,10 @@ class Prefix:
     """Tokens that hold only the first bytes of a character."""
     length: int = 0
     """The tokens generated, apart from any reasoning."""
+    reasoning: bool = False
+    """Whether the model is still reasoning, which is neither measured nor steered."""
+    thought: str | None = None
+    """The last of that reasoning, while the template's own opening of an answer is awaited."""
 
 
 def _lengths(prefix: Prefix, raws: list[str], texts: list[str]) -> list[int]:
@@ -41,34 +45,38 @@ def _lengths(prefix: Prefix, raws: list[str], texts: list[str]) -> list[int]:
 
 class Tracker:
     def __init__(self, encoder: ChatEncoder, gauges: Sequence[Gauge], prompt: str) -> None:
-        self._decode = encoder.decode
+        self._decode, self._opening = encoder.decode, encoder.answer_opening.strip()
         self._gauges = gauges
         self._prompt = prompt
 
-    def start(self) -> Prefix:
+    def start(self, from_prompt: bool = False) -> Prefix:
+        """At the start of an answer, or `from_prompt` at the start of any reasoning before it."""
         readings = [
             (None, None) if g.slow else g.measure_prefix("", self._prompt, None, 0) for g in self._gauges
         ]
-        return Prefix("", False, tuple(value for value, _ in readings), tuple(state for _, state in readings))
+        start = Prefix("", False, tuple(value for value, _ in readings), tuple(s for _, s in readings))
+        return replace(start, reasoning=True, thought="") if from_prompt and self._opening else start
 
     def extend(self, prefix: Prefix, tokens: Sequence[int]) -> list[Prefix]:
         """The prefix after each of `tokens`."""
+        if prefix.thought is not None and tokens:
+            thought = (prefix.thought + self._decode(tokens[:1], special=True))[-4 * len(self._opening) :]
+            goes_on = self._opening not in thought
+            prefix = replace(prefix, reasoning=goes_on, thought=thought if goes_on else None)
+            return [prefix, *self.extend(prefix, tokens[1:])]
         written = self._write(prefix, tokens)
         texts = [without_reasoning(raw).rstrip() for raw, _, _ in written]
         ended = [ends_sentence(text) for text in texts]
         lengths = _lengths(prefix, [raw for raw, _, _ in written], texts)
         columns = [self._read(index, prefix, texts, ended, lengths) for index in range(len(self._gauges))]
-        return [
-            Prefix(
-                texts[i],
-                ended[i],
-                tuple(c[i][0] for c in columns),
-                tuple(c[i][1] for c in columns),
-                *parts,
-                lengths[i],
+        prefixes = []
+        for i, (text, (raw, context, pending)) in enumerate(zip(texts, written, strict=True)):
+            values, states = tuple(c[i][0] for c in columns), tuple(c[i][1] for c in columns)
+            reasoning = not text and "<think>" in raw and "</think>" not in raw
+            prefixes.append(
+                Prefix(text, ended[i], values, states, raw, context, pending, lengths[i], reasoning)
             )
-            for i, parts in enumerate(written)
-        ]
+        return prefixes
 
     def _write(self, prefix: Prefix, tokens: Sequence[int]) -> list[tuple[str, Any, Any]]:
         raw, context, pending = prefix.raw, prefix.context, prefix.pending

@@ -13,7 +13,7 @@ from ctrlkit.attributes.gauge import Gauge, check_new_bounds
 from ctrlkit.attributes.protocol import Attribute
 from ctrlkit.attributes.registry import get_gauges
 from ctrlkit.controlled import ControlledModel
-from ctrlkit.core.defaults import DEFAULT_MODEL
+from ctrlkit.core.defaults import SMALL_MODEL
 from ctrlkit.core.dial import range_text
 from ctrlkit.core.messages import user_text
 from ctrlkit.core.request import Request, Result
@@ -37,7 +37,7 @@ def bootstrap(
     prompts: Source,
     output: str | os.PathLike[str],
     *,
-    model: str = DEFAULT_MODEL,
+    model: str = SMALL_MODEL,
     samples: int = 8,
     keep: int = 3,
     max_tokens: int = 320,
@@ -62,7 +62,7 @@ def bootstrap(
     rows = read_rows(prompts, columns, split=split, need="prompt")
     template = Request("", decoding="single-pass", temperature=temperature, top_p=0.9, max_tokens=max_tokens)
     requests = [
-        replace(template, prompt=_nudged(row, i), seed=(seed * len(rows) + index) * samples + i)
+        replace(template, prompt=nudged(row, i), seed=(seed * len(rows) + index) * samples + i)
         for index, row in enumerate(rows)
         for i in range(samples)
     ]
@@ -82,7 +82,7 @@ def bootstrap(
     return place.path
 
 
-def _nudged(row: Row, index: int) -> Any:
+def nudged(row: Row, index: int) -> Any:
     content = f"{user_text(row.messages)}\n\n{_NUDGES[index % len(_NUDGES)]}"
     return [*row.messages[:-1], {"role": "user", "content": content.rstrip()}]
 

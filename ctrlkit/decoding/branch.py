@@ -20,6 +20,8 @@ class Branch(Draft):
     """The sum of the regrets of the alternatives that led here."""
     is_trunk: bool = True
     """Whether this is the answer as it stands, whose older tokens a stream may send."""
+    whole: list[int] = field(default_factory=list)
+    """Under a cap, the lengths at which it could stop with nothing left open."""
     pause_at_sentence: bool = False
     pause_past_target: bool = False
     pause_at_length: int | None = None
@@ -34,4 +36,6 @@ class Branch(Draft):
             memory=self.memory,
             regret=self.regret,
             is_trunk=False,
+            whole=[each for each in self.whole if each <= length],
+            closing={i: each for i, each in self.closing.items() if i <= length},
         )

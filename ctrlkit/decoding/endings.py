@@ -18,15 +18,13 @@ _UNTIDY = 1.0
 _LIKELY_MARK = 0.3
 _LIKELY_BREAK = 0.12
 _CONTEXT = 32
-_PHRASE = 10
-"""An answer of up to this many tokens may be a bare word or phrase."""
 _SHORTEST_LAST_SENTENCE = 5
 
 
 def ending_costs(job: Job, branches: Sequence[Branch], score: Score) -> list[float]:
     """0 for an answer that ends well, up to UNFINISHED for one that plainly breaks off."""
     costs = [UNFINISHED] * len(branches)
-    judged = [(i, b) for i, b in enumerate(branches) if b.end.sentence_ended or _may_go_unmarked(b)]
+    judged = [(i, b) for i, b in enumerate(branches) if b.end.sentence_ended or b.may_end_unmarked]
     if not judged:
         return costs
     vocabulary, prompt = job.policy.vocabulary, job.conditioner.prompt(job.messages, {}).ids
@@ -34,16 +32,12 @@ def ending_costs(job: Job, branches: Sequence[Branch], score: Score) -> list[flo
     contexts = [(prompt + encoder.encode_text(end.text[: final_mark(end.text)]))[-_CONTEXT:] for end in ends]
     closers = [encoder.mark_ids if end.sentence_ended else vocabulary.breaks for end in ends]
     for (i, branch), likelihood in zip(judged, score(contexts, closers), strict=True):
-        enough = _LIKELY_MARK if branch.end.sentence_ended else _LIKELY_BREAK
+        enough = (job.policy.usual_closing or _LIKELY_MARK) if branch.end.sentence_ended else _LIKELY_BREAK
         doubt = max(0.0, math.log(enough / max(likelihood, 1e-12)))
         costs[i] = _DOUBTFUL * math.tanh(doubt / _DOUBTFUL) + _UNTIDY * _is_untidy(branch)
+        if job.policy.guided and not job.policy.ends_properly(branch, len(branch.tokens)):
+            costs[i] += _UNTIDY
     return costs
-
-
-def _may_go_unmarked(branch: Branch) -> bool:
-    text = branch.end.text
-    is_phrase = len(branch.tokens) <= _PHRASE and not any(prefix.sentence_ended for prefix in branch.prefixes)
-    return text[-1:] not in ",:;-" and (is_phrase or ends_on_list_item(text) or text.endswith("\n```"))
 
 
 def _is_untidy(branch: Branch) -> bool:

@@ -1,37 +1,59 @@
 """One request while it is being answered: its prompt, its policy and its counts."""
 
 import random
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
+from ctrlkit.core.dial import Goal
 from ctrlkit.core.messages import as_messages, user_text
 from ctrlkit.core.request import Request, Result
 from ctrlkit.decoding.branch import Branch
+from ctrlkit.decoding.caps import is_whole, last_word
 from ctrlkit.decoding.policy import Policy, Shortlist
 from ctrlkit.decoding.sampling import sample, sample_shortlist
+from ctrlkit.decoding.statement import statement
+from ctrlkit.decoding.steering import Steerer
 from ctrlkit.decoding.vocabulary import Vocabulary
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.model.conditioning import Conditioner, Signal
-from ctrlkit.store.manifest import Manifest
+from ctrlkit.model.conditioning import Conditioner, Signal, with_instructions
+from ctrlkit.store.manifest import GUIDE, Manifest
 
 REWIND = 48
 """The search goes back at most this many tokens, so a stream can send everything older."""
 MAX_TOKENS = 32_768
 """The most that a prompt and its answer may hold together, if the model's own context is no shorter."""
 _FREE_ANSWER = 512
+_REASONING = 8192
+_LONGEST_HELD = 160
 _ROOM_TO_FINISH = 48
 
 
 class Job:
     def __init__(
-        self, request: Request, manifest: Manifest, conditioner: Conditioner, vocabulary: Vocabulary
+        self,
+        request: Request,
+        manifest: Manifest,
+        conditioner: Conditioner,
+        vocabulary: Vocabulary,
+        steerers: Mapping[str, Steerer],
     ) -> None:
         """Raises CtrlkitError for a request that can't be served. Needs no weights."""
-        self.request, self.conditioner = request, conditioner
+        self.request, self.conditioner, self._dials = request, conditioner, manifest.dials
         self.messages = as_messages(request.prompt)
         self.goals = manifest.goals(request.controls, request.clamp)
-        self._values = {goal.dial.name: goal.middle for goal in self.goals}
-        self.prompt = conditioner.prompt(self.messages, self._values)
+        # A guide may share its name with a dial of the fine-tuned model beneath it, and then both act.
+        self._tuned = {
+            g.dial.name: replace(g, dial=d)
+            for g in self.goals
+            for d in conditioner.dials
+            if d.name == g.dial.name
+        }
+        self._values = {name: goal.middle for name, goal in self._tuned.items()}
+        guided = [(goal, steerers[goal.dial.name]) for goal in self.goals if goal.dial.name in steerers]
+        stated = _statements(request, guided)
+        self.prompt = conditioner.prompt(with_instructions(self.messages, stated), self._values)
 
         context = min(manifest.context_length, MAX_TOKENS)
         room = context - len(self.prompt.ids)
@@ -40,36 +62,48 @@ class Job:
                 f"The prompt is too long: its {len(self.prompt.ids):,} tokens leave no room for an answer "
                 f"within the limit of {context:,}. Shorten it."
             )
-        usual = 2 * manifest.longest_answer + _ROOM_TO_FINISH
+        usual = (
+            2 * max([manifest.longest_answer, *(s.tokens_for(goal) for goal, s in guided)]) + _ROOM_TO_FINISH
+        )
         counted = any(goal.dial.direction for goal in self.goals)
-        self.limit = min(request.max_tokens or (usual if counted else max(usual, _FREE_ANSWER)), room)
+        self._answer_limit = request.max_tokens or (usual if counted else max(usual, _FREE_ANSWER))
+        self.limit = min(request.max_tokens or self._answer_limit + _REASONING, room)
         # A count that is never reached mustn't cost the answer its ending, unless the user set the limit.
-        hold_until = self.limit if request.max_tokens else self.limit - min(_ROOM_TO_FINISH, room // 4)
+        hold_until = min(self._answer_limit, room) - (
+            0 if request.max_tokens else min(_ROOM_TO_FINISH, room // 4)
+        )
 
-        needs_measures = request.decoding != "plain" or conditioner.method == "feedback"
-        tracked = [goal for goal in self.goals if goal.dial.gauge and needs_measures]
-        restrains = request.decoding != "plain"
-        self.policy = Policy(vocabulary, tracked, user_text(self.messages), restrains, hold_until)
-        self.searches = request.decoding == "search" and bool(tracked)
+        measured = [goal for goal in self.goals if goal.dial.gauge]
+        if request.decoding == "plain" and conditioner.method != "feedback":
+            measured = [goal for goal, _ in guided]
+        # With no dial set, a frozen model's text is its own.
+        mode = "plain" if manifest.method == GUIDE and not self.goals else request.decoding
+        self.policy = Policy(
+            vocabulary, steerers, measured, user_text(self.messages), mode, hold_until, stated
+        )
+        self.searches = mode == "search" and bool(measured)
 
         self.tokens_generated = 0
         self.settled = 0
         """How many of the answer's tokens will never be taken back."""
-        self.settled_text = ""
+        self.settled_text, self._reasoned = "", 0
         self.outcome: Result | Exception | None = None
         self.cancelled = False
 
     def root(self) -> Branch:
         seed = self.request.seed
         rng = random.Random(0 if seed is None and not self.request.temperature else seed)
-        return Branch([], [self.policy.tracker.start()], rng, self.request.temperature)
+        return Branch([], self.policy.start().prefixes, rng, self.request.temperature)
 
     def newest(self, branch: Branch) -> tuple[int, Signal]:
         """The branch's newest token, and the signal that goes with it."""
         end = branch.end
         signal = self.conditioner.silence(1)[0] if branch.tokens else self.prompt.signal[-1].copy()
         pairs = zip(self.policy.goals, end.values, strict=True)
-        gaps = {goal.dial.name: goal.gap(value, end.sentence_ended) for goal, value in pairs}
+        told = {} if end.reasoning else self._tuned
+        gaps = {
+            g.dial.name: told[g.dial.name].gap(v, end.sentence_ended) for g, v in pairs if g.dial.name in told
+        }
         self.conditioner.add_feedback(signal, self._values, gaps)
         return (branch.tokens or self.prompt.ids)[-1], signal
 
@@ -92,10 +126,22 @@ class Job:
             branch.finish_reason = "stop"
             return False
         self.policy.feed(branch, token)
+        if branch.end.reasoning:
+            self._reasoned = len(branch.tokens)
+        length, policy = len(branch.tokens), self.policy
+        if policy.capped and not policy.exceeds(branch.prefixes[-2]) and is_whole(branch, length - 1):
+            branch.whole.append(length - 1)
         if branch.is_trunk:
-            self.settled = max(self.settled, len(branch.tokens) - REWIND * self.searches)
+            safe = length - REWIND * self.searches
+            if policy.capped:
+                # A sentence that may not fit is held back.
+                safe = min(safe, max([length - _LONGEST_HELD, *branch.whole[-1:]]))
+            self.settled = max(self.settled, self._reasoned, safe)
             self.settled_text = branch.prefixes[self.settled].text
-        if len(branch.tokens) >= self.limit:
+        if policy.exceeds(branch.end) and not branch.pause_past_target:
+            branch.finish_reason = "stop"
+            return False
+        if len(branch.tokens) >= min(self.limit, self._reasoned + self._answer_limit):
             branch.finish_reason = "length"
             return False
         progress = self.policy.progress(branch.end)
@@ -107,10 +153,15 @@ class Job:
         )
 
     def result(self, branch: Branch) -> Result:
-        text, prompt = branch.end.text, user_text(self.messages)
+        kept, complete = len(branch.tokens), branch.finish_reason == "stop"
+        if cut := self.policy.exceeds(branch.end):
+            complete = bool(branch.whole) and branch.whole[-1] >= self.settled
+            kept = branch.whole[-1] if complete else last_word(branch, self.settled)
+        end, prompt = branch.prefixes[kept], user_text(self.messages)
+        text = end.text
         achieved = {
-            dial.name: dial.gauge.measure(text, prompt, branch.end.length) if dial.gauge else None
-            for dial in self.conditioner.dials
+            dial.name: dial.gauge.measure(text, prompt, end.length) if dial.gauge else None
+            for dial in self._dials
         }
         return Result(
             prompt=self.request.prompt,
@@ -119,8 +170,21 @@ class Job:
             achieved=achieved,
             missed=[g.dial.name for g in self.goals if g.dial.gauge and not g.met(achieved[g.dial.name])],
             decoding=self.request.decoding,
-            finish_reason=branch.finish_reason or "length",
+            finish_reason=("stop" if complete else "length") if cut else branch.finish_reason or "length",
+            complete=complete and self.policy.ends_properly(branch, kept),
             tokens_generated=self.tokens_generated,
-            tokens_kept=len(branch.tokens) + (branch.finish_reason == "stop"),
+            tokens_kept=kept + (branch.finish_reason == "stop" and not cut),
             prompt_tokens=len(self.prompt.ids),
+            reasoning=self.conditioner.encoder.decode_reasoning(branch.tokens[: self._reasoned + 1])
+            if self._reasoned
+            else None,
         )
+
+
+def _statements(request: Request, guided: Sequence[tuple[Goal, Steerer]]) -> list[str]:
+    if request.decoding == "plain" or request.state_target is False:
+        return []
+    sentences = (
+        statement(goal) for goal, steerer in guided if request.state_target or steerer.calibration.stated
+    )
+    return [sentence for sentence in sentences if sentence]

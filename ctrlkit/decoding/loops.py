@@ -1,4 +1,4 @@
-"""Keeps an answer from repeating itself for ever."""
+"""Keeps a fine-tuned model from repeating itself, which its training makes it quicker to do."""
 
 from collections.abc import Sequence
 

@@ -1,18 +1,26 @@
 """Every rule about which token may come next. A policy is fed tokens and edits logits, on any engine."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
-
+from ctrlkit.attributes.sentences import ends_on_list_item, ends_sentence
 from ctrlkit.core.dial import Goal
+from ctrlkit.core.tidiness import is_open
 from ctrlkit.core.tracker import Prefix, Tracker
+from ctrlkit.decoding.candidates import Place
 from ctrlkit.decoding.loops import loop_penalties
-from ctrlkit.decoding.vocabulary import Vocabulary
+from ctrlkit.decoding.runaways import runaway_penalties
+from ctrlkit.decoding.statement import Echoes
+from ctrlkit.decoding.steering import Reading, Steerer
+from ctrlkit.decoding.vocabulary import Vocabulary, ends_inside_word
 
-SHORTLIST = 8
+PHRASE = 10
+"""An answer of up to this many tokens may be a bare word or phrase."""
+_TAIL = 200
+_REMEMBERED = 256
+_DESPERATE = 0.002
+"""A single pass runs on, rather than take a mark that is this much less likely than a rare one."""
 Shortlist = list[tuple[int, float]]
 """The best tokens at a position, each with its regret: how far its logit falls short of the first's."""
 
@@ -24,53 +32,134 @@ class Draft:
     tokens: list[int]
     prefixes: list[Prefix]
     """The answer before each token, then after the last."""
+    unguided: bool = field(default=False, kw_only=True)
+    """Whether the model is let go its own way, to see if that fits."""
+    closing: dict[int, float] = field(default_factory=dict, kw_only=True)
+    """At each position where a count steered, the model's own probability of a closing mark."""
 
     @property
     def end(self) -> Prefix:
         return self.prefixes[-1]
 
+    @property
+    def may_end_unmarked(self) -> bool:
+        """Whether it stops on a phrase, a list item or a block of code, which need no full stop."""
+        text = self.end.text[-_TAIL * 4 :]
+        is_phrase = self.end.length <= PHRASE and not any(
+            p.sentence_ended for p in self.prefixes[-PHRASE - 1 :]
+        )
+        return text[-1:] not in ",:;-" and (is_phrase or ends_on_list_item(text) or text.endswith("\n```"))
+
+    @property
+    def takes_a_mark(self) -> bool:
+        """Whether a full stop would end a sentence here, and not follow a space, an initial or a number."""
+        if self.end.sentence_ended or self.end.raw[-1:] in " \n,:;-(":
+            return False
+        tail = self.end.raw[-_TAIL:]
+        # A word ends a sentence or not whatever came before it, so its verdict is often remembered.
+        word = tail.rpartition(" ")[2]
+        return ends_sentence(f"and {word}." if word.isalpha() else f"{tail}.")
+
 
 class Policy:
     def __init__(
-        self, vocabulary: Vocabulary, goals: Sequence[Goal], prompt: str, restrains: bool, hold_until: int
+        self,
+        vocabulary: Vocabulary,
+        steerers: Mapping[str, Steerer],
+        goals: Sequence[Goal],
+        prompt: str,
+        mode: str,
+        hold_until: float = math.inf,
+        stated: Sequence[str] = (),
     ) -> None:
-        """One that doesn't restrain only measures. From `hold_until` tokens on, the answer may always end."""
-        self.vocabulary, self.goals = vocabulary, goals
-        self.restrains, self._hold_until = restrains, hold_until
+        """In `plain` mode only guides act. From `hold_until` tokens on, the answer may always end.
+
+        `stated` holds the sentences that put the targets in the prompt.
+        """
+        self.vocabulary, self.goals, self._hold_until = vocabulary, goals, hold_until
         self.tracker = Tracker(vocabulary.encoder, [g.dial.gauge for g in goals if g.dial.gauge], prompt)
+        self.guided = {steerers[g.dial.name]: i for i, g in enumerate(goals) if g.dial.name in steerers}
+        """Each guide that is in use, with its goal's index."""
+        self.restrains = mode != "plain"
+        self.acts = self.restrains or bool(self.guided)
+        self._prompt = prompt
+        self._caps = [
+            (i, g) for i, g in enumerate(goals) if g.dial.direction and g.lower != g.upper and self.restrains
+        ]
+        self.capped = any(math.isfinite(goal.far) for _, goal in self._caps)
+        self._echoes = Echoes(stated, prompt, vocabulary)
+        calibrations = [steerer.calibration for steerer in self.guided]
+        self._reach = min((each.reach for each in calibrations), default=0.0)
+        self._rare_closing = min((each.rare_closing for each in calibrations), default=0.0)
+        # The search judges every ending for itself, and would rather have a doubtful one than none.
+        self._least_closing = 0.0 if mode == "search" else self._rare_closing * _DESPERATE
+        self.usual_closing = min((each.usual_closing for each in calibrations), default=None)
+
+    def start(self) -> Draft:
+        return Draft([], [self.tracker.start(from_prompt=True)])
 
     def feed(self, draft: Draft, token: int) -> None:
         draft.prefixes += self.tracker.extend(draft.end, [token])
         draft.tokens.append(token)
+        if len(draft.prefixes) > _REMEMBERED:
+            # Each holds the text so far, so keeping them all would take memory in the square of its length.
+            draft.prefixes[-_REMEMBERED] = draft.prefixes[0]
 
     def progress(self, prefix: Prefix) -> list[int]:
         return [goal.progress(value) for goal, value in zip(self.goals, prefix.values, strict=True)]
 
-    def penalties(self, draft: Draft) -> dict[int, float]:
-        """No loops, and no end while a count is short."""
-        penalties = loop_penalties(draft.tokens, self.vocabulary)
+    def exceeds(self, prefix: Prefix) -> bool:
+        """Whether a count is past the end of its range, which no answer may be."""
+        return any(goal.progress(prefix.values[index]) > 0 for index, goal in self._caps)
+
+    def ends_properly(self, draft: Draft, length: int) -> bool:
+        """Whether the first `length` tokens leave nothing open, and their last mark wasn't forced."""
+        end = draft.prefixes[length]
+        mark = next((i for i in range(length, 0, -1) if not draft.prefixes[i].sentence_ended), 0)
+        forced = end.sentence_ended and draft.closing.get(mark, 1.0) < self._rare_closing
+        return bool(end.text) and not forced and not is_open(end.text)
+
+    def holds_back_end(self, draft: Draft) -> bool:
+        """While a count is short, unless another is past: more text would trade one miss for another."""
+        if draft.end.length >= self._hold_until:
+            return False
         progress = self.progress(draft.end)
-        # Once another count is past, more text would trade one miss for another.
-        short = not draft.end.text or (-1 in progress and 1 not in progress)
-        if short and len(draft.tokens) < self._hold_until:
+        return not draft.end.text or (-1 in progress and 1 not in progress)
+
+    def penalties(self, draft: Draft) -> dict[int, float]:
+        penalties: dict[int, float] = {}
+        if self.restrains and self.guided:
+            penalties = runaway_penalties(draft.tokens, draft.end.raw, self._prompt, self.vocabulary)
+        elif self.restrains:
+            penalties = loop_penalties(draft.tokens, self.vocabulary)
+        penalties |= dict.fromkeys(self._echoes.forbidden(draft.end.raw), math.inf)
+        if self.holds_back_end(draft):
             penalties |= dict.fromkeys(self.vocabulary.stops, math.inf)
+            if self.guided and draft.end.sentence_ended:
+                # A model that may not stop would otherwise fill the gap with more marks.
+                penalties |= dict.fromkeys(self.vocabulary.encoder.mark_ids, math.inf)
         return penalties
 
+    def place(self, draft: Draft, readings: Mapping[Steerer, Reading]) -> Place:
+        end, counting = draft.end, any(steerer.dial.direction for steerer in readings)
+        return Place(
+            ends_inside_word(end.raw),
+            bool(end.pending),
+            draft.takes_a_mark,
+            end.sentence_ended and counting and not is_open(end.text),
+            counting and draft.may_end_unmarked and not is_open(end.text[-4 * _TAIL :]),
+            not self.holds_back_end(draft),
+            counting,
+            self._reach,
+            self._least_closing,
+        )
 
-def edit_logits(logits: Tensor, rows: Sequence[tuple[Policy, Draft]]) -> list[Shortlist]:
-    """Applies each row's policy in place, to logits of shape (rows, vocabulary)."""
-    # A tokenizer can have added tokens that its model has no logits for.
-    size, device = logits.shape[-1], logits.device
-    restrained = [(row, policy, draft) for row, (policy, draft) in enumerate(rows) if policy.restrains]
-    if restrained:
-        unprintable = [i for i in rows[0][0].vocabulary.encoder.unprintable_ids if i < size]
-        logits[[[row] for row, _, _ in restrained], unprintable] = -torch.inf
-    edits = [(row, *edit) for row, p, draft in restrained for edit in p.penalties(draft).items()]
-    if edits := [edit for edit in edits if edit[1] < size]:
-        places, tokens, penalties = (torch.tensor(each, device=device) for each in zip(*edits, strict=True))
-        logits[places, tokens] -= penalties
-    values, indices = (each.tolist() for each in logits.topk(min(SHORTLIST, size)))
-    return [
-        [(token, best[0] - value) for token, value in zip(ids, best, strict=True)]
-        for ids, best in zip(indices, values, strict=True)
-    ]
+    def readings(self, draft: Draft) -> dict[Steerer, Reading]:
+        """For each guide that has something to say here."""
+        if draft.unguided:
+            return {}
+        found = {
+            steerer: Reading(self.goals[index], draft.end, self.tracker, index)
+            for steerer, index in self.guided.items()
+        }
+        return {steerer: reading for steerer, reading in found.items() if steerer.is_active(reading)}

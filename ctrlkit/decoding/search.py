@@ -5,6 +5,7 @@ resumed once the engine has run each of them to its next pause.
 """
 
 import itertools
+import math
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -21,6 +22,8 @@ Strategy = Generator[list[Branch], None, Branch]
 _MISSED_COUNT = 4.0
 """Worse than a doubtful ending, and better than an unfinished one."""
 _WIDTHS = (2, 3, 4, 6)
+_GUIDED_WIDTHS = (1, 1, 2, 2, 3)
+"""Rivals in each round. A guide ranks its runners-up well, so fewer need trying at once."""
 _MOST_REGRET = 5.0
 _SHORT_ANSWER = 64
 """A shorter answer gets the budget of one this long: an ending is no easier to find for being early."""
@@ -32,6 +35,7 @@ _LONGEST_SENTENCE = 40
 _OFF_TARGET = 8.0
 """The cost of being a whole range off, for an attribute that isn't a count."""
 _FORESIGHT = 2.5
+_FULL_ENOUGH = 0.7
 
 
 class _Turn(NamedTuple):
@@ -57,6 +61,14 @@ class Search:
         if not self._job.searches:
             yield [trunk]
             return trunk
+        if self._policy.guided and all(g.dial.direction and math.isinf(g.near) for g in self._policy.goals):
+            # Under caps alone, the model goes first. It is steered only from the sentence that didn't fit.
+            trunk.unguided = trunk.pause_past_target = True
+            yield [trunk]
+            if trunk.finish_reason or self._job.request.budget == 1 or self._fills_its_cap(trunk):
+                return trunk
+            trunk = trunk.rewound(max([self._job.settled, *trunk.whole[-1:]]))
+            del trunk.alternatives[len(trunk.tokens) :]
         while True:
             start = len(trunk.tokens)
             trunk.is_trunk, trunk.pause_at_sentence, trunk.pause_past_target = True, self._steers, True
@@ -68,6 +80,12 @@ class Search:
             if self._is_over(trunk):
                 return (yield from self._finish(trunk))
 
+    def _fills_its_cap(self, branch: Branch) -> bool:
+        """Whether its whole sentences use enough of the room to be the answer."""
+        return bool(branch.whole) and branch.whole[-1] >= max(
+            _FULL_ENOUGH * len(branch.tokens), self._job.settled
+        )
+
     def _is_over(self, branch: Branch) -> bool:
         return branch.finish_reason is not None or 1 in self._policy.progress(branch.end)
 
@@ -75,7 +93,7 @@ class Search:
         if trunk.finish_reason == "length":
             return trunk
         best = yield from self._improve(trunk, 0, ending=True)
-        if best.finish_reason is None:
+        if best.finish_reason is None and not self._policy.exceeds(best.end):
             # Every candidate ran past its target. The nearest is allowed to finish its sentence.
             best.pause_past_target, best.pause_at_length = False, None
             yield [best]
@@ -86,12 +104,13 @@ class Search:
         job, start = self._job, max(start, self._job.settled)
         costs = dict(zip([trunk], self._costs([trunk], ending), strict=True))
         turns: list[_Turn] = []
+        widths = _GUIDED_WIDTHS if self._policy.guided else _WIDTHS
         begun, unexplored = job.tokens_generated, [(trunk, start)]
         for attempt in itertools.count():
             if not self._worth_more(*min(costs.values(), key=sum), len(trunk.tokens), begun):
                 break
             turns += [turn for branch, first in unexplored for turn in self._turns(branch, first, ending)]
-            rivals = self._rivals(turns, _WIDTHS[min(attempt, len(_WIDTHS) - 1)])
+            rivals = self._rivals(turns, widths[min(attempt, len(widths) - 1)])
             if not rivals:
                 break
             running, unexplored = [], [(rival, len(rival.tokens) + 1) for rival, _ in rivals]

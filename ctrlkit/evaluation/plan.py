@@ -53,7 +53,7 @@ class EvaluationPlan:
         """docs/evaluation.md describes each argument. `options` are fields of `Request`."""
         manifest, ranges, controls = model.manifest, ranges or {}, dict(controls or {})
         reference = None if str(reference).lower() == "none" else reference
-        options.setdefault("decoding", "search" if manifest.method == "feedback" else "plain")
+        options.setdefault("decoding", "search" if manifest.method in ("guide", "feedback") else "plain")
         template = Request("", controls, seed=seed, **options)
         typed = [*controls.items(), *((name, v) for name, values in (sweep or {}).items() for v in values)]
         typed += [(name, end) for name, ends in ranges.items() for end in check_bounds(ends, name)]

@@ -61,6 +61,11 @@ class ExportPlan:
             raise CtrlkitError("Writing GGUF needs the gguf package. Run: pip install gguf")
         self.to, self.grid, self.dtype, self.folder = to, grid, dtype, locate(checkpoint)
         self.manifest = read_manifest(self.folder, attributes)
+        if self.manifest.method == "guide":
+            raise CtrlkitError(
+                "A guide leaves its model as it is, so there are no weights to export. Run it with `ctrlkit "
+                "serve`, or train with --method cie (as recipes/exportable.yaml does), prompt or ruler."
+            )
         if self.manifest.method == "feedback":
             raise CtrlkitError(
                 "This checkpoint uses `feedback`, which measures the answer after every token. Stock engines "

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ctrlkit.core.chat import ChatEncoder
 from ctrlkit.core.dial import Dial, number_text
 from ctrlkit.core.messages import Messages
+from ctrlkit.store.manifest import UNTUNED
 
 SLOT, LEVEL, GAP = range(3)
 """A token's signal has these three rows, and a column for each dial. NaN means no signal.
@@ -58,7 +59,7 @@ class Conditioner:
             messages = with_instructions(
                 messages, [instruction(dial, values[dial.name]) for _, dial in chosen]
             )
-        encoded = self.encoder.encode_prompt(messages)
+        encoded = self.encoder.encode_prompt(messages, trim=self.method != UNTUNED)
         slots = chosen if self.method in SLOT_METHODS else []
         at = len(encoded.ids) if self.method == "ruler" else encoded.user_end
         ids = encoded.ids[:at] + [self.encoder.terminator] * len(slots) + encoded.ids[at:]

@@ -148,7 +148,8 @@ def _request(parameters: Parameters, settings: Settings) -> Request:
     _check_length(least_tokens, settings.max_prompt_tokens)
     limits = [limit for limit in (parameters.max_tokens, parameters.max_completion_tokens) if limit]
     request = Request(messages, settings.controls)
-    given = {name: getattr(parameters, name) for name in _OPTIONS} | {"max_tokens": min(limits, default=None)}
+    given: dict[str, Any] = {name: getattr(parameters, name) for name in _OPTIONS}
+    given["max_tokens"] = min(limits, default=None)
     if parameters.top_p == 0:
         # That leaves only the likeliest token.
         given |= {"top_p": None, "temperature": 0.0}

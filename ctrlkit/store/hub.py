@@ -10,7 +10,7 @@ from typing import Any
 from ctrlkit.errors import CtrlkitError, explaining
 from ctrlkit.libraries import Library
 from ctrlkit.store.card import FOLDER_PLACEHOLDER
-from ctrlkit.store.manifest import MANIFEST, check_files, read_record
+from ctrlkit.store.manifest import GUIDE, MANIFEST, check_files, read_record
 from ctrlkit.store.output import UNFINISHED
 
 logger = logging.getLogger(__name__)
@@ -97,15 +97,15 @@ def push(
 
 def _handle_local_base(record: dict[str, Any], private: bool) -> None:
     """A base model's path is of no use elsewhere. Full weights don't need it, so only its name goes."""
-    base = Path(record["base_model"])
+    base = Path(record.get("tuned_model") or record["base_model"])
     if not base.is_absolute():
         return
-    if not record["adapter"]:
+    if not record["adapter"] and record["method"] != GUIDE:
         record["base_model"] = record["training"]["settings"]["model"] = base.name
     elif private:
-        logger.warning("This adapter will load only on machines that have its base model in %s.", base)
+        logger.warning("This checkpoint will load only on machines that have its base model in %s.", base)
     else:
         raise CtrlkitError(
-            f"This adapter's base model is the folder {base}, so nobody else could load it. Train from a "
+            f"This checkpoint's base model is the folder {base}, so nobody else could load it. Train from a "
             "Hub id or with --full, or push it privately."
         )

@@ -6,12 +6,12 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
 from types import GenericAlias
-from typing import Any, get_origin
+from typing import Any, NamedTuple, get_origin
 
 from ctrlkit.attributes.gauge import Gauge, check_bounds
 from ctrlkit.attributes.protocol import Attribute
@@ -19,10 +19,11 @@ from ctrlkit.attributes.registry import get_gauges, installed
 from ctrlkit.core.dial import Dial, Goal, Target
 from ctrlkit.errors import CtrlkitError, explaining
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "ctrlkit.json"
 CONTROLS = "controls.safetensors"
-METHODS = ("feedback", "cie", "ruler", "prompt")
+GUIDE = "guide"
+METHODS = (GUIDE, "feedback", "cie", "ruler", "prompt")
 UNTUNED = "untuned"
 """The method of a base model that is run as it is."""
 _ADAPTER = "adapter_model.safetensors"
@@ -52,6 +53,14 @@ class Manifest:
     training: dict[str, Any]
     base_fingerprint: str | None = None
     """Of a base model that is a folder. One on the Hub is pinned by its revision."""
+    fits: str | None = None
+    """For guides: stands for the weights and tokenizer that they were trained on."""
+    tokenizer_digest: str | None = None
+    tuned_model: str | None = None
+    """For guides on a fine-tuned checkpoint: its folder or Hub id."""
+    tuned_digest: str | None = None
+    tuned: "Tuned | None" = None
+    """That checkpoint, once it has been opened."""
 
     def goals(self, controls: Mapping[str, Target], clamp: bool = False) -> list[Goal]:
         """In the checkpoint's order, whatever order they were given in."""
@@ -62,13 +71,21 @@ class Manifest:
         return [dial.goal(controls[dial.name], clamp) for dial in self.dials if dial.name in controls]
 
 
-_FIELDS = {name: kind for name, kind in Manifest.__annotations__.items() if name != "dials"}
+class Tuned(NamedTuple):
+    manifest: Manifest
+    folder: Path
+
+
+_FIELDS = {name: kind for name, kind in Manifest.__annotations__.items() if name not in ("dials", "tuned")}
+
+
+def guide_file(name: str) -> str:
+    return f"{name}.guide.safetensors"
 
 
 def write_manifest(manifest: Manifest, folder: Path) -> None:
     """Describes the files already in `folder`."""
-    record = asdict(replace(manifest, dials=()))
-    del record["dials"]
+    record = {name: getattr(manifest, name) for name in _FIELDS}
     record |= {
         "format_version": FORMAT_VERSION,
         "ctrlkit_version": metadata.version("ctrlkit"),
@@ -84,6 +101,7 @@ def write_manifest(manifest: Manifest, folder: Path) -> None:
 
 def describe(dial: Dial) -> dict[str, Any]:
     record = {key: getattr(dial, key) for key in ("name", "bounds", "trained", "direction", "step")}
+    record |= {"wide": dial.wide} if dial.wide else {}
     if gauge := dial.gauge:
         record["plugin"] = {
             "package": gauge.package,
@@ -147,7 +165,17 @@ def read_manifest(folder: Path, attributes: Iterable[Attribute] = ()) -> Manifes
         if record["method"] not in METHODS:
             raise _damaged(folder, f"its method is {record['method']!r}")
         fields: dict[str, Any] = {name: record.get(name) for name in _FIELDS}
-        return Manifest(dials=tuple(_dial(each, given) for each in record["attributes"]), **fields)
+        dials = [_dial(each, given) for each in record["attributes"]]
+        if record["method"] == GUIDE:
+            dials = [_guided(*pair, folder, record) for pair in zip(dials, record["attributes"], strict=True)]
+        return Manifest(dials=tuple(dials), **fields)
+
+
+def _guided(dial: Dial, entry: dict[str, Any], folder: Path, record: dict[str, Any]) -> Dial:
+    if guide_file(dial.name) not in record["files"] or dial.gauge is None or not record.get("fits"):
+        raise _damaged(folder, f"it has no guide for '{dial.name}'")
+    wide = check_bounds(entry["wide"], f"The checkpoint's dial '{dial.name}'") if "wide" in entry else None
+    return replace(dial, wide=wide, guide=folder / guide_file(dial.name))
 
 
 def _reading(folder: Path, name: str = MANIFEST) -> AbstractContextManager[None]:

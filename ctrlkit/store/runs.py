@@ -29,10 +29,16 @@ RUN = Kind("a ctrlkit run", _files, MANIFEST, shares=False, identity=_identity)
 
 def model_inputs(manifest: Manifest, folder: Path | None) -> list[Path]:
     """What answering reads from the disk."""
-    return [Path(manifest.base_model), *([folder / name for name in _files(folder)] if folder else [])]
+    files = [each / name for each in _folders(manifest, folder) for name in _files(each)]
+    return [Path(manifest.base_model), *files]
 
 
 def model_digest(manifest: Manifest, folder: Path | None) -> str:
     dials = [(dial.name, dial.trained, dial.gauge and dial.gauge.settings) for dial in manifest.dials]
     base = manifest.base_model, manifest.base_revision
-    return digest([manifest.method, base, dials, folder and _record(folder)])
+    return digest([manifest.method, base, dials, *map(_record, _folders(manifest, folder))])
+
+
+def _folders(manifest: Manifest, folder: Path | None) -> list[Path]:
+    guides = [dial.guide and dial.guide.parent for dial in manifest.dials]
+    return list(dict.fromkeys(filter(None, [folder, *guides, manifest.tuned and manifest.tuned.folder])))

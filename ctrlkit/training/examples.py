@@ -54,9 +54,11 @@ class Examples:
             row = self._shortened(row, rng)
         prompt = self.conditioner.prompt(row.messages, {dial.name: row.values[dial.name] for dial in dials})
         answer = encoder.encode_text(row.answer)
+        # A reasoning model is shown its reasoning closed, and isn't taught to close it.
+        added = [*encoder.opening_ids, *answer]
         example = Example(
-            ids=prompt.ids + answer,
-            signal=np.concatenate([prompt.signal, self.conditioner.silence(len(answer))]),
+            ids=prompt.ids + added,
+            signal=np.concatenate([prompt.signal, self.conditioner.silence(len(added))]),
             labels=[*answer, encoder.terminator],
             weights=[1.0] * (len(answer) + 1),
         )

@@ -2,10 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,11 +11,9 @@ import torch
 from transformers import set_seed
 from transformers.integrations import get_available_reporting_integrations
 
-from ctrlkit.attributes.gauge import Gauge
 from ctrlkit.core.chat import ChatEncoder
 from ctrlkit.data.balancing import balancing_weights, draw_rows
 from ctrlkit.data.corpus import Corpus, build_corpus
-from ctrlkit.data.rows import Row
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.model import loading
 from ctrlkit.model.allocator import reuse_memory
@@ -29,6 +25,7 @@ from ctrlkit.training import processes, zero
 from ctrlkit.training.examples import Examples
 from ctrlkit.training.folder import RunFolder
 from ctrlkit.training.learner import Learner, check_trainable
+from ctrlkit.training.plan import TrainingPlan
 from ctrlkit.training.settings import TrainingSettings
 from ctrlkit.training.trainer import ControlTrainer
 
@@ -42,10 +39,12 @@ STARTER_STYLE = 0.25
 _INCIDENTAL = {
     *("attributes", "data", "output", "resume", "overwrite", "device", "dtype", "gradient_checkpointing"),
     *("save_steps", "report_to", "eval_prompts", "reference", "flash_attention", "device_map", "zero_stage"),
+    "answers",
 }
 
 
-def fit(settings: TrainingSettings, gauges: Sequence[Gauge], rows: Sequence[Row], folder: RunFolder) -> None:
+def fit(plan: TrainingPlan) -> None:
+    settings, gauges, rows, folder = plan.settings, plan.gauges, plan.rows, plan.folder
     device = loading.choose_device(settings.device)
     dtype = loading.choose_dtype(settings.dtype, device, backward=True)
     if dtype == torch.float16:
@@ -123,7 +122,7 @@ def fit(settings: TrainingSettings, gauges: Sequence[Gauge], rows: Sequence[Row]
             longest_answer=corpus.longest_answer,
             training={
                 "settings": chosen,
-                "data": _data_name(settings.data),
+                "data": plan.data_name,
                 "data_digest": identity["data"],
                 "rows": len(corpus.rows),
                 "dropped": corpus.dropped,
@@ -171,14 +170,6 @@ def _default_epochs(rows: int, dials: int, starter: bool) -> float:
     if starter:
         return EXAMPLES_A_DIAL * (dials + 2) / rows
     return min(max(ENOUGH_EXAMPLES / rows, 1), MOST_DEFAULT_EPOCHS)
-
-
-def _data_name(data: Any) -> str:
-    if data is None:
-        return "ctrlkit's starter set (model-written)"
-    if not isinstance(data, str):
-        return "rows given in Python"
-    return Path(data).name if Path(data).exists() else data
 
 
 def _name(dtype: torch.dtype) -> str:

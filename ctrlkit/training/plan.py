@@ -10,6 +10,7 @@ from ctrlkit.attributes.registry import get_gauges
 from ctrlkit.data.rows import Row
 from ctrlkit.data.starter_set import starter_rows
 from ctrlkit.errors import CtrlkitError
+from ctrlkit.store.manifest import GUIDE, guide_file
 from ctrlkit.store.runs import RUN
 from ctrlkit.training import processes
 from ctrlkit.training.folder import RunFolder
@@ -27,6 +28,15 @@ class TrainingPlan:
     """How many rows `max_rows` drew from."""
     held_out: list[Row]
 
+    @property
+    def data_name(self) -> str:
+        data = self.settings.data
+        if data is None:
+            return "ctrlkit's starter set (model-written)"
+        if not isinstance(data, str):
+            return "rows given in Python"
+        return Path(data).name if Path(data).exists() else data
+
 
 def plan_training(
     settings: TrainingSettings, recipe: str | os.PathLike[str] | None = None, hold_out: int = 0
@@ -37,10 +47,11 @@ def plan_training(
     if len(set(names)) < len(names):
         raise CtrlkitError("A labelled column repeats the name of another dial. Give each once.")
     check_new_bounds(settings.bounds, names)
+    weights = ["config.json", "model.safetensors"] if settings.full else ["adapter_model.safetensors"]
     folder = RunFolder(
         settings.output or Path("runs", "+".join(names)),
         RUN,
-        names=["config.json", "model.safetensors"] if settings.full else ["adapter_model.safetensors"],
+        names=map(guide_file, names) if settings.method == GUIDE else weights,
         inputs=[settings.model, settings.data, recipe],
         overwrite=settings.overwrite,
         resume=settings.resume,

@@ -1,4 +1,4 @@
-"""`train`: checks what can be checked quickly, then fine-tunes."""
+"""`train`: checks what can be checked quickly, then trains guides or fine-tunes."""
 
 import logging
 import os
@@ -8,8 +8,10 @@ from typing import Any
 
 from ctrlkit.attributes.protocol import Attribute
 from ctrlkit.model.loading import choose_device
+from ctrlkit.store.manifest import GUIDE
 from ctrlkit.training import processes
 from ctrlkit.training.fitting import fit
+from ctrlkit.training.guide.run import train_guides
 from ctrlkit.training.plan import TrainingPlan, plan_training
 from ctrlkit.training.settings import TrainingSettings
 
@@ -22,7 +24,7 @@ def train(
     recipe: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Path:
-    """Fine-tunes a model with one dial for each attribute, and returns the checkpoint's folder.
+    """Trains a dial for each attribute, and returns the checkpoint's folder.
 
     An attribute is an installed one's name, or an object. `options` are the fields of `TrainingSettings`.
     Under a launcher such as torchrun, every process makes the same call.
@@ -38,5 +40,5 @@ def run_training(plan: TrainingPlan) -> Path:
             logger.info("Held %d prompts out of training, for the closing evaluation.", len(plan.held_out))
         if len(plan.rows) < plan.available:
             logger.info(f"Drew {len(plan.rows):,} of {plan.available:,} rows at random (max_rows).")
-        fit(plan.settings, plan.gauges, plan.rows, plan.folder)
+        (train_guides if plan.settings.method == GUIDE else fit)(plan)
     return plan.folder.path

@@ -8,10 +8,10 @@ from types import UnionType
 from typing import Any, get_args, get_origin
 
 from ctrlkit.attributes.gauge import is_number
-from ctrlkit.core.defaults import DEFAULT_MODEL, DEFAULT_REFERENCE
+from ctrlkit.core.defaults import DEFAULT_MODEL, DEFAULT_REFERENCE, SMALL_MODEL
 from ctrlkit.data.rows import Columns
-from ctrlkit.errors import CtrlkitError
-from ctrlkit.store.manifest import METHODS
+from ctrlkit.errors import CtrlkitError, check_count
+from ctrlkit.store.manifest import GUIDE, METHODS
 from ctrlkit.training.recipes import read_recipe
 
 ZERO_STAGES = (0, 2, 3)
@@ -25,7 +25,7 @@ class TrainingSettings:
     label_columns: list[str] = field(default_factory=list)
     attribute_settings: dict[str, dict[str, Any]] = field(default_factory=dict)
     bounds: dict[str, tuple[float, float]] = field(default_factory=dict)
-    model: str = DEFAULT_MODEL
+    model: str = SMALL_MODEL
     method: str = "feedback"
 
     data: Any = None
@@ -35,6 +35,7 @@ class TrainingSettings:
     context_column: str | None = None
     max_rows: int | None = None
     max_length: int = 2048
+    answers: int = 480
 
     full: bool = False
     lora_rank: int = 16
@@ -84,7 +85,10 @@ class TrainingSettings:
         if self.label_columns and self.shortened_answers:
             raise CtrlkitError("A shortened answer's labelled columns are unknown. Remove shortened_answers.")
         if self.counting_weight and self.method == "feedback":
-            raise CtrlkitError("Feedback needs no counting_weight. Remove it, or change --method.")
+            raise CtrlkitError(
+                "Feedback tells the model its count. Remove counting_weight, or change --method."
+            )
+        check_count("learn from {} answers", self.answers, 8, 20_000)
         if self.zero_stage not in ZERO_STAGES:
             raise CtrlkitError(f"zero_stage is {self.zero_stage}, but must be 2, 3, or 0 for none.")
 
@@ -105,7 +109,38 @@ class TrainingSettings:
             close = difflib.get_close_matches(str(key), known, n=1)
             hint = f"Did you mean '{close[0]}'?" if close else f"The settings are: {', '.join(known)}."
             raise CtrlkitError(f"There is no training setting '{key}'. {hint}")
+        merged = _with_method(merged)
         return cls(**{key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in merged.items()})
+
+
+_FINE_TUNING = {
+    *("label_columns", "full", "lora_rank", "epochs", "max_steps", "batch_size", "gradient_accumulation"),
+    *("learning_rate", "control_learning_rate", "feedback_learning_rate", "warmup", "weight_decay"),
+    *("max_grad_norm", "control_dropout", "early_endings", "late_endings", "data_style", "shortened_answers"),
+    *(
+        "counting_weight",
+        "gradient_checkpointing",
+        "flash_attention",
+        "zero_stage",
+        "save_steps",
+        "report_to",
+    ),
+}
+
+
+def _with_method(given: dict[str, Any]) -> dict[str, Any]:
+    """The method is `guide`, unless a setting that only fine-tuning has is given."""
+    tuning = sorted(key for key in given.keys() & _FINE_TUNING if given[key] not in (None, False, [], ()))
+    method = given.get("method") or ("feedback" if tuning else GUIDE)
+    if method == GUIDE and tuning:
+        raise CtrlkitError(
+            f"A guide leaves the model as it is, so it has no {tuning[0]}. Remove it, or change --method."
+        )
+    if method != GUIDE and "answers" in given:
+        raise CtrlkitError(
+            "Only a guide learns from the model's own answers. Remove `answers`, or change --method."
+        )
+    return {"model": DEFAULT_MODEL if method == GUIDE else SMALL_MODEL, **given, "method": method}
 
 
 _SHARES = {"warmup", "control_dropout", "early_endings", "late_endings", "data_style", "shortened_answers"}

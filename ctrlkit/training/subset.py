@@ -11,6 +11,7 @@ from ctrlkit.data.measuring import answer_text, measure_rows
 from ctrlkit.data.reading import read_rows
 from ctrlkit.data.rows import Columns, Row
 from ctrlkit.errors import CtrlkitError
+from ctrlkit.store.manifest import GUIDE
 from ctrlkit.training.settings import TrainingSettings
 
 _FEWEST_SPARED = 5
@@ -18,7 +19,11 @@ _FEWEST_SPARED = 5
 
 def own_rows(settings: TrainingSettings) -> list[Row]:
     named = settings.prompt_column, settings.answer_column, settings.context_column
-    return read_rows(settings.data, Columns(*named, tuple(settings.label_columns)), split=settings.split)
+    columns = Columns(*named, tuple(settings.label_columns))
+    # A guide learns from the model's own answers.
+    return read_rows(
+        settings.data, columns, split=settings.split, need="prompt" if settings.method == GUIDE else "both"
+    )
 
 
 def spare_rows(

@@ -97,7 +97,7 @@ class LeanNetwork:
         self._logits_divisor = getattr(config, "logits_scaling", 1)
         self._norm = _Norm(decoder.norm, torch.float32)
         # A copy, since the original would keep the whole file of weights mapped.
-        self._embeddings = decoder.embed_tokens.weight.detach().clone()
+        self.embeddings = decoder.embed_tokens.weight.detach().clone()
         self._head = _fuse([lm.lm_head], dtype)
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             self._blocks = list(pool.map(lambda layer: _Block(layer, dtype), decoder.layers))
@@ -130,7 +130,7 @@ class LeanNetwork:
         self, ids: Tensor, signal: Tensor, positions: Tensor, layout: Layout
     ) -> tuple[Tensor, Tensor, dict[int, Tensor]]:
         """As far as the last block's attention, which is all that the cache needs."""
-        hidden, feedback = self._embeddings[ids].float(), {}
+        hidden, feedback = self.embeddings[ids].float(), {}
         if self._controls is not None:
             is_slot, slots, vectors = self._controls(signal)
             feedback = dict(zip(self._controls.sites, vectors.unbind(-2), strict=True))

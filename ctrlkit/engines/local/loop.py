@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ctrlkit.decoding.branch import Branch
+from ctrlkit.decoding.editing import edit_logits
 from ctrlkit.decoding.job import MAX_TOKENS, Job
-from ctrlkit.decoding.policy import Shortlist, edit_logits
+from ctrlkit.decoding.policy import Shortlist
 from ctrlkit.decoding.search import Search, Strategy
 from ctrlkit.engines.local.runners import Runner
 from ctrlkit.errors import CtrlkitError
@@ -31,7 +32,11 @@ class _Task:
 class LocalEngine:
     """It has no thread of its own: whoever is waiting for a result takes the next step, for everyone."""
 
-    def __init__(self, runner: Runner, conditioner: Conditioner, batch_size: int) -> None:
+    def __init__(
+        self, runner: Runner, conditioner: Conditioner, batch_size: int, embeddings: Callable[[], Tensor]
+    ) -> None:
+        self.edit, self.embeddings = edit_logits, embeddings
+        """Training a guide replaces the first, to watch the logits, and reads the token embeddings."""
         self._runner, self._conditioner, self.batch_size = runner, conditioner, batch_size
         self._waiting: deque[Job] = deque()
         self._ready: deque[tuple[_Task, Branch]] = deque()
@@ -106,7 +111,7 @@ class LocalEngine:
         self._touched += [task.job for task, _ in self._rows]
         tokens, signals = zip(*(task.job.newest(branch) for task, branch in self._rows), strict=True)
         logits = self._runner.step(tokens, np.stack(signals)).float()
-        shortlists = edit_logits(logits, [(task.job.policy, branch) for task, branch in self._rows])
+        shortlists = self.edit(logits, [(task.job.policy, branch) for task, branch in self._rows])
         paused = []
         for row in reversed(range(len(self._rows))):
             task, branch = self._rows[row]
@@ -119,10 +124,12 @@ class LocalEngine:
         for task in paused:
             self._resume(task)
 
-    def _extend(self, job: Job, branch: Branch, logits: Tensor, shortlist: Shortlist) -> bool:
+    def _extend(self, job: Job, branch: Branch, logits: Tensor, shortlist: Shortlist | CtrlkitError) -> bool:
         if job.cancelled or job.outcome:
             return False
         try:
+            if isinstance(shortlist, CtrlkitError):
+                raise shortlist
             return job.append(branch, job.choose(branch, logits, shortlist))
         except Exception as error:
             job.outcome = error

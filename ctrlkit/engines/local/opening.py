@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -37,12 +38,13 @@ def open_local_engine(
         and suits_lean(loading.load_config(manifest.base_model, manifest.base_revision))
     ):
         lean = LeanNetwork(loading.load_base_unwidened(manifest, dtype), None, dtype)
-        return LocalEngine(BatchRunner(lean), conditioner, batch_size)
+        return LocalEngine(BatchRunner(lean), conditioner, batch_size, lambda: lean.embeddings)
     else:
         lm = loading.load_base(manifest, dtype, device)
     controls = weights.load_controls(folder, manifest).to(input_device(lm)) if folder else None
     if fast and on_cpu and suits_lean(lm.config):
-        return LocalEngine(BatchRunner(LeanNetwork(lm, controls, lm.dtype)), conditioner, batch_size)
+        lean = LeanNetwork(lm, controls, lm.dtype)
+        return LocalEngine(BatchRunner(lean), conditioner, batch_size, lambda: lean.embeddings)
     batched = fast and attention.supports_layouts(lm)
     if batched:
         lm.set_attn_implementation(attention.NAME)
@@ -50,4 +52,12 @@ def open_local_engine(
     network = Network(lm, controls).eval().requires_grad_(False)
     new_runner = partial(BatchRunner if batched else PlainRunner, network)
     limit = long_rope_limit(lm)
-    return LocalEngine(LongRopeRunner(new_runner, limit) if limit else new_runner(), conditioner, batch_size)
+    runner = LongRopeRunner(new_runner, limit) if limit else new_runner()
+    return LocalEngine(runner, conditioner, batch_size, partial(_embeddings, lm.get_input_embeddings()))
+
+
+@torch.no_grad()
+def _embeddings(layer: Any) -> torch.Tensor:
+    """Through the layer, since an offloaded one has no weights until it is called."""
+    ids = torch.arange(layer.num_embeddings, device="cpu" if layer.weight.is_meta else layer.weight.device)
+    return torch.cat([layer(part).cpu() for part in ids.split(4096)])

@@ -64,7 +64,8 @@ def sweep(
     **options: Any,
 ) -> Sweep:
     """docs/comparing.md describes each argument. `options` are the settings of `train`."""
-    settings = TrainingSettings.create(recipe, attributes=attributes, **options)
+    # Any epochs make it a fine-tuning run, and refuse a guide, which has none.
+    settings = TrainingSettings.create(recipe, attributes=attributes, epochs=1, **options)
     # A recipe's step count would override the grid's epochs.
     settings = replace(settings, max_steps=None, resume=False, overwrite=False)
     grid = [

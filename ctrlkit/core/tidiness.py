@@ -1,0 +1,29 @@
+"""Whether a text leaves anything open: a bracket, a quotation, code or a list."""
+
+import re
+
+_FENCE = re.compile(r"^[ \t]*```", re.MULTILINE)
+_CODE = re.compile(r"^[ \t]*```.*?^[ \t]*```|`[^`\n]+`", re.MULTILINE | re.DOTALL)
+_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*"')
+_NOT_A_QUOTE = re.compile(r'(?<=\d)"|[:;]-?\(')
+"""Inches, and a sad face."""
+_BARE_MARKER = re.compile(r"(?:^|\n)[ \t]*(?:[-*•+]|#+|\**\d{1,3}[.)]\**)$")
+_PAIRS = ("()", "[]", "{}", "“”", "«»", "（）", "「」", "『』", "【】", "《》")
+
+
+def inside_code(text: str) -> bool:
+    return "```" in text and len(_FENCE.findall(text)) % 2 == 1
+
+
+def is_open(text: str) -> bool:
+    text = text.rstrip()
+    if inside_code(text) or text.endswith((",", ":", ";", "，", "：", "、")):
+        return True
+    # A lone number with a full stop is an answer, and after other lines it is an empty item.
+    if (marker := _BARE_MARKER.search(text[-16:])) and (marker[0][0] == "\n" or not text[:1].isdigit()):
+        return marker[0][0] == "\n" or len(text) <= 16
+    prose = _NOT_A_QUOTE.sub("", _STRING.sub("", _CODE.sub("", text)))
+    paragraph = prose.rpartition("\n\n")[2]
+    # A list's "1)" closes nothing, so only what was opened counts.
+    unclosed = any(prose.count(pair[0]) > prose.count(pair[1]) for pair in _PAIRS)
+    return unclosed or any(paragraph.count(mark) % 2 for mark in ('"', "**", "`"))

@@ -1,0 +1,47 @@
+"""Stops a frozen model's loops, and leaves alone what is rightly repeated: names, copies, code and tables."""
+
+from collections.abc import Sequence
+
+from ctrlkit.core.tidiness import inside_code
+from ctrlkit.decoding.vocabulary import Vocabulary
+
+_LOOK_BACK = 1024
+_FREE_REPEAT = 5
+"""In tokens. A phrase up to this long may come back any number of times."""
+_LONGEST_MATCH = 64
+_PENALTY = 1.0
+_STUCK = 24
+"""A short pattern that has gone on for this many tokens is a loop, whatever it is made of."""
+_LONGEST_PATTERN = 6
+
+
+def runaway_penalties(
+    tokens: Sequence[int], text: str, prompt: str, vocabulary: Vocabulary
+) -> dict[int, float]:
+    """For each token that would go on repeating a long phrase, a penalty that grows with its length."""
+    tokens, last = tokens[-_LOOK_BACK:], min(len(tokens), _LOOK_BACK) - 1
+    repeats: dict[int, list[int]] = {}
+    stuck = None
+    for earlier in [
+        i for i in range(1, last) if tokens[i] == tokens[last] and tokens[i - 1] == tokens[last - 1]
+    ]:
+        length, longest = 2, min(earlier + 1, _LONGEST_MATCH)
+        while length < longest and tokens[earlier - length] == tokens[last - length]:
+            length += 1
+        if length > _FREE_REPEAT:
+            repeats.setdefault(tokens[earlier + 1], []).append(length)
+        if length >= _STUCK and last - earlier <= _LONGEST_PATTERN:
+            stuck = tokens[earlier + 1], length
+    if not repeats:
+        return {}
+    laid_out = inside_code(text) or text.rpartition("\n")[2].lstrip().startswith("|")
+    if stuck and (stuck[1] == _LONGEST_MATCH or not laid_out):
+        return {stuck[0]: _PENALTY * stuck[1]}
+    penalties = {}
+    for token, lengths in repeats.items():
+        word, phrase = vocabulary.text(token), vocabulary.encoder.decode([*tokens[-_FREE_REPEAT:], token])
+        in_a_name = word[1:2].isupper() and text.rpartition(" ")[2].istitle()
+        copied = prompt.count(phrase.strip()) >= max(1, len(lengths) - 1)
+        if vocabulary.starts_word(token) and not (laid_out or in_a_name or copied):
+            penalties[token] = _PENALTY * sum(length - _FREE_REPEAT for length in lengths)
+    return penalties
