@@ -98,3 +98,17 @@ def test_a_reasoning_block_is_not_measured():
     tracker = Tracker(chat, get_gauges(["word_count"]), "")
     prefixes = tracker.extend(tracker.start(), chat.encode_text("<think>big old rock</think>\n\nthe cat."))
     assert (prefixes[-1].text, prefixes[-1].values) == ("the cat.", (2,))
+
+
+def test_a_prompt_that_imitates_the_marker_is_rendered_at_a_size_in_proportion(monkeypatch):
+    chat, sizes = encoder(), []
+    render = chat._render
+
+    def watched(messages, **options):
+        sizes.append(len(messages[0]["content"]))
+        return render(messages, **options)
+
+    monkeypatch.setattr(chat, "_render", watched)
+    prompt = "ctrlkit" + "mark" * 8000 + "<bos>" * 6400
+    assert prompt in chat.decode(chat.encode_prompt(as_messages(prompt)).ids)
+    assert max(sizes) < 10 * len(prompt)

@@ -98,6 +98,7 @@ def test_the_keyboard_alone_gets_an_answer_and_nothing_comes_from_elsewhere(page
         page.keyboard.press(key)
     card = cards(page, 1)
     assert cells(card) == [["word_count", "18", "18", "met accepts only 18"]]
+    expect(card.get_by_role("status")).to_contain_text("It ended properly.")
     assert card.locator(".text").text_content() == model.generate("the cat?", {"word_count": 18}).text
 
     for key in [*["Shift+Tab"] * 4, "ArrowLeft", "Control+Enter"]:

@@ -20,6 +20,7 @@ def test_the_openai_client_gets_the_librarys_answer_and_its_values(client, model
     assert reply.controls == reply.achieved == {"word_count": 9}
     assert (reply.missed, reply.decoding, reply.model) == ([], "search", "toys/one")
     assert reply.tokens_generated == expected.tokens_generated
+    assert (reply.complete, reply.accepted) == (expected.complete, {"word_count": [9, 9]})
     counts = expected.prompt_tokens, expected.tokens_kept
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == counts
     assert reply.usage.total_tokens == sum(counts)
@@ -48,7 +49,8 @@ def test_text_is_sent_while_the_answer_is_unfinished(live, client):
 def test_models_show_each_controls_range(client, model):
     [listed] = client.models.list()
     control = listed.controls["word_count"]
-    assert (control["min"], control["max"], control["step"]) == (*model.dials["word_count"].trained, 1)
+    assert (control["min"], control["max"], control["step"]) == (*model.dials["word_count"].limits, 1)
+    assert (control["usual_min"], control["usual_max"]) == model.dials["word_count"].trained
     assert client.models.retrieve("toys/one") == listed and ask(client, model=listed.id).achieved
     for call in (lambda: client.models.retrieve("other"), lambda: ask(client, model="other")):
         with pytest.raises(openai.NotFoundError, match="toys/one"):
@@ -66,7 +68,7 @@ def test_parameters_are_honoured(client, model, caplog):
     for name in ("max_tokens", "max_completion_tokens"):
         reply = ask(client, **{"max_tokens": 9} | {name: 3})
         assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("length", 3)
-        assert reply.missed == ["word_count"]
+        assert (reply.missed, reply.complete) == (["word_count"], False)
     assert ask(client, 900, {"clamp": True}).controls == {"word_count": 20}
     reply = ask(client, extra={"budget": 1}, **options)
     assert reply.tokens_generated == reply.usage.completion_tokens
@@ -102,6 +104,15 @@ def test_what_asks_for_nothing_that_is_lacking_is_accepted(client):
     for choice in ("required", {"type": "function", "function": {"name": "now"}}):
         with pytest.raises(openai.BadRequestError, match="can't call tools"):
             ask(client, tools=tools, tool_choice=choice)
+
+
+def test_stop_strings_and_penalties_reach_the_model(client, model):
+    usual = ask(client).choices[0].message.content
+    for options in [{"stop": " "}, {"stop": ["?", "."]}, {"presence_penalty": 2}, {"frequency_penalty": 2}]:
+        expected = model.generate("the cat?", {"word_count": 12}, **options)
+        reply = ask(client, **options, extra={"state_target": False})
+        assert reply.choices[0].message.content == expected.text != usual
+        assert reply.achieved == expected.achieved
 
 
 def test_n_gives_each_answer_its_own_seed_and_verdict(client, model):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import secrets
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -71,10 +72,8 @@ class ChatEncoder:
             )
         # A marker goes through the template before each chat token that the user typed, and after the
         # user's last words. It is taken out again, so the template's own text is tokenised untouched.
-        marker = "ctrlkitmark"
-        while any(marker in content for content in contents):
-            marker += marker[7:]
-        marker += "_"
+        # It is random so that no prompt holds it.
+        marker = f"ctrlkitmark{secrets.token_hex(8)}_"
         marked = [{**m, "content": self._typed.sub(rf"{marker}\g<0>", m["content"])} for m in messages]
         words = marked[-1]["content"].rstrip()
         marked[-1]["content"] = words + marker + ("" if trim else marked[-1]["content"][len(words) :])

@@ -1,6 +1,6 @@
 """What a user asks for, and what comes back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from ctrlkit.core.messages import Prompt
 from ctrlkit.errors import CtrlkitError
 
 MODES = ("search", "single-pass", "plain")
+_MOST_STOPS, _LONGEST_STOP = 16, 256
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,16 @@ class Request:
     """Move a target outside the trained range to the nearest value inside it, as the paper does."""
     state_target: bool | None = None
     """Whether a guide's target is also put in the prompt. By default, if training found that it helps."""
+    stop: str | Sequence[str] | None = None
+    """The answer ends before the first of these strings."""
+    presence_penalty: float = 0.0
+    """Taken off the logit of any token that the answer already holds."""
+    frequency_penalty: float = 0.0
+    """Taken off it once for each time that the answer holds it."""
+
+    @property
+    def stops(self) -> Sequence[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or ()
 
     def __post_init__(self) -> None:
         rules = {
@@ -44,7 +55,16 @@ class Request:
             ),
             "state_target": (self.state_target in (None, True, False), "true or false"),
             "budget": (is_number(self.budget) and 1 <= self.budget <= 100, "a number from 1 to 100"),
+            "stop": (
+                isinstance(self.stops, list | tuple)
+                and len(self.stops) <= _MOST_STOPS
+                and all(isinstance(each, str) and 0 < len(each) <= _LONGEST_STOP for each in self.stops),
+                f"text of 1 to {_LONGEST_STOP} characters, or a list of up to {_MOST_STOPS} such",
+            ),
         }
+        for name in ("presence_penalty", "frequency_penalty"):
+            penalty = getattr(self, name)
+            rules[name] = (is_number(penalty) and -2 <= penalty <= 2, "a number from -2 to 2")
         for name, (good, wanted) in rules.items():
             if not good:
                 raise CtrlkitError(f"{name} is {getattr(self, name)!r}, but must be {wanted}.")
@@ -62,7 +82,7 @@ class Result:
     """The targets that `text` doesn't meet."""
     decoding: str
     finish_reason: str
-    """`stop` if the model ended the answer, `length` if a token limit did, `error` if it failed."""
+    """`stop` if the model or a stop string ended the answer, `length` if a token limit did, or `error`."""
     tokens_generated: int
     """Every token sampled, those that the search discarded too."""
     tokens_kept: int

@@ -78,6 +78,12 @@ class Tracker:
             )
         return prefixes
 
+    def cut(self, prefixes: Sequence[Prefix], text: str) -> Prefix:
+        """The answer if it ended at `text`, a beginning of the last prefix that may stop inside a token."""
+        first = next(prefix for prefix in prefixes if len(prefix.text) >= len(text))
+        values = tuple(gauge.measure(text, self._prompt, first.length) for gauge in self._gauges)
+        return replace(first, text=text, raw=text, sentence_ended=ends_sentence(text), values=values)
+
     def _write(self, prefix: Prefix, tokens: Sequence[int]) -> list[tuple[str, Any, Any]]:
         raw, context, pending = prefix.raw, prefix.context, prefix.pending
         written = []

@@ -18,6 +18,10 @@ _RESULT_KEYS = {each.name for each in fields(Result)} | {"ending", "looping"}
 
 def row_request(row: Row, index: int, template: Request, dials: Sequence[str]) -> Request:
     options = named_cells(row, OPTIONS)
+    for column, cell in row.extras.items():
+        # A stop string's spaces and capitals matter.
+        if plain_name(column) == "stop" and cell:
+            options["stop"] = cell
     options.setdefault("seed", None if template.seed is None else template.seed + index)
     if options.get("clamp", False) not in (True, False):
         raise CtrlkitError(f"clamp is {options['clamp']!r}, but must be true or false.")

@@ -16,6 +16,7 @@ class Branch(Draft):
     memory: Any = None
     """Whatever the engine keeps in order to go on from here."""
     finish_reason: str | None = None
+    took_end_token: bool = False
     regret: float = 0.0
     """The sum of the regrets of the alternatives that led here."""
     is_trunk: bool = True

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from ctrlkit.attributes.sentences import without_reasoning
 from ctrlkit.core.dial import Goal
 from ctrlkit.core.messages import as_messages, user_text
 from ctrlkit.core.request import Request, Result
@@ -15,6 +16,7 @@ from ctrlkit.decoding.policy import Policy, Shortlist
 from ctrlkit.decoding.sampling import sample, sample_shortlist
 from ctrlkit.decoding.statement import statement
 from ctrlkit.decoding.steering import Steerer
+from ctrlkit.decoding.stop_strings import before_stop, without_begun_stop
 from ctrlkit.decoding.vocabulary import Vocabulary
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.model.conditioning import Conditioner, Signal, with_instructions
@@ -78,8 +80,9 @@ class Job:
             measured = [goal for goal, _ in guided]
         # With no dial set, a frozen model's text is its own.
         mode = "plain" if manifest.method == GUIDE and not self.goals else request.decoding
+        repeats = request.presence_penalty, request.frequency_penalty
         self.policy = Policy(
-            vocabulary, steerers, measured, user_text(self.messages), mode, hold_until, stated
+            vocabulary, steerers, measured, user_text(self.messages), mode, hold_until, stated, repeats
         )
         self.searches = mode == "search" and bool(measured)
 
@@ -123,7 +126,7 @@ class Job:
         """Adds a sampled token. Returns whether the branch should go on."""
         self.tokens_generated += 1
         if token in self.policy.vocabulary.stops:
-            branch.finish_reason = "stop"
+            branch.finish_reason, branch.took_end_token = "stop", True
             return False
         self.policy.feed(branch, token)
         if branch.end.reasoning:
@@ -131,13 +134,18 @@ class Job:
         length, policy = len(branch.tokens), self.policy
         if policy.capped and not policy.exceeds(branch.prefixes[-2]) and is_whole(branch, length - 1):
             branch.whole.append(length - 1)
+        stops = self.request.stops
+        if stops and (kept := before_stop(without_reasoning(branch.end.raw), stops)) is not None:
+            branch.prefixes[-1] = policy.tracker.cut(branch.prefixes, kept)
+            branch.finish_reason = "stop"
+            return False
         if branch.is_trunk:
             safe = length - REWIND * self.searches
             if policy.capped:
                 # A sentence that may not fit is held back.
                 safe = min(safe, max([length - _LONGEST_HELD, *branch.whole[-1:]]))
             self.settled = max(self.settled, self._reasoned, safe)
-            self.settled_text = branch.prefixes[self.settled].text
+            self.settled_text = without_begun_stop(branch.prefixes[self.settled].text, stops)
         if policy.exceeds(branch.end) and not branch.pause_past_target:
             branch.finish_reason = "stop"
             return False
@@ -173,7 +181,7 @@ class Job:
             finish_reason=("stop" if complete else "length") if cut else branch.finish_reason or "length",
             complete=complete and self.policy.ends_properly(branch, kept),
             tokens_generated=self.tokens_generated,
-            tokens_kept=kept + (branch.finish_reason == "stop" and not cut),
+            tokens_kept=kept + (branch.took_end_token and not cut),
             prompt_tokens=len(self.prompt.ids),
             reasoning=self.conditioner.encoder.decode_reasoning(branch.tokens[: self._reasoned + 1])
             if self._reasoned

@@ -1,6 +1,7 @@
 """Every rule about which token may come next. A policy is fed tokens and edits logits, on any engine."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -71,17 +72,20 @@ class Policy:
         mode: str,
         hold_until: float = math.inf,
         stated: Sequence[str] = (),
+        repeats: tuple[float, float] = (0.0, 0.0),
     ) -> None:
         """In `plain` mode only guides act. From `hold_until` tokens on, the answer may always end.
 
         `stated` holds the sentences that put the targets in the prompt.
+        `repeats` holds a request's presence penalty and its frequency penalty.
         """
         self.vocabulary, self.goals, self._hold_until = vocabulary, goals, hold_until
         self.tracker = Tracker(vocabulary.encoder, [g.dial.gauge for g in goals if g.dial.gauge], prompt)
         self.guided = {steerers[g.dial.name]: i for i, g in enumerate(goals) if g.dial.name in steerers}
         """Each guide that is in use, with its goal's index."""
         self.restrains = mode != "plain"
-        self.acts = self.restrains or bool(self.guided)
+        self.acts = self.restrains or bool(self.guided) or any(repeats)
+        self._presence, self._frequency = repeats
         self._prompt = prompt
         self._caps = [
             (i, g) for i, g in enumerate(goals) if g.dial.direction and g.lower != g.upper and self.restrains
@@ -132,6 +136,9 @@ class Policy:
             penalties = runaway_penalties(draft.tokens, draft.end.raw, self._prompt, self.vocabulary)
         elif self.restrains:
             penalties = loop_penalties(draft.tokens, self.vocabulary)
+        if self._presence or self._frequency:
+            for token, count in Counter(draft.tokens[len(draft.tokens) - draft.end.length :]).items():
+                penalties[token] = penalties.get(token, 0.0) + self._presence + count * self._frequency
         penalties |= dict.fromkeys(self._echoes.forbidden(draft.end.raw), math.inf)
         if self.holds_back_end(draft):
             penalties |= dict.fromkeys(self.vocabulary.stops, math.inf)

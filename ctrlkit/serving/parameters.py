@@ -16,9 +16,6 @@ from ctrlkit.serving.replies import ApiError
 from ctrlkit.serving.settings import Settings
 
 NEUTRAL: dict[str, list[Any]] = {
-    "stop": [[]],
-    "frequency_penalty": [0],
-    "presence_penalty": [0],
     "logit_bias": [{}],
     "logprobs": [False],
     "top_logprobs": [0],
@@ -93,11 +90,15 @@ class Parameters(_Strict):
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    stop: Any = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     user: Annotated[str, Field(max_length=256)] | None = None
     controls: dict[str, Any] | None = None
     decoding: str | None = None
     budget: float | None = None
     clamp: bool = False
+    state_target: bool | None = None
 
 
 _OPTIONS = [each.name for each in fields(Request) if each.name in Parameters.model_fields]

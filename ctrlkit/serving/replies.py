@@ -18,7 +18,7 @@ Record = dict[str, Any]
 _LONGEST_MESSAGE = 500
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_OUTCOME = ("controls", "achieved", "missed", "decoding", "tokens_generated")
+_OUTCOME = ("controls", "achieved", "missed", "complete", "decoding", "tokens_generated")
 
 
 class ApiError(Exception):
@@ -49,7 +49,7 @@ def model_record(name: str, manifest: Manifest) -> Record:
 
 
 def _control(dial: Dial) -> Record:
-    ends = map(plain_number, (*dial.trained, *dial.trained))
+    ends = map(plain_number, (*dial.limits, *dial.trained))
     return dict(zip(("min", "max", "usual_min", "usual_max"), ends, strict=True)) | {
         "step": dial.step and plain_number(dial.step),
         "description": dial.gauge.description if dial.gauge else "",

@@ -3,7 +3,9 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -11,22 +13,43 @@ from torch import Tensor
 
 from ctrlkit.decoding.branch import Branch
 from ctrlkit.decoding.editing import edit_logits
-from ctrlkit.decoding.job import MAX_TOKENS, Job
+from ctrlkit.decoding.job import Job
 from ctrlkit.decoding.policy import Shortlist
 from ctrlkit.decoding.search import Search, Strategy
+from ctrlkit.engines.local import schedule
 from ctrlkit.engines.local.runners import Runner
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.model.conditioning import Conditioner, Tokens
+from ctrlkit.model.conditioning import Conditioner, Signal, Tokens
 
 _PROMPT_TOKENS_A_PASS = 1024
 
 
 @dataclass(eq=False)
+class _Memory:
+    signals: list[Signal]
+    """One for each step so far. With the tokens, they are enough to compute the cache again."""
+    cache: Any = None
+
+
+@dataclass(eq=False)
 class _Task:
     job: Job
-    strategy: Strategy
+    length: int
+    """The most tokens that any of its branches has held."""
+    strategy: Strategy | None = None
     unfinished: int = 0
     """How many of the branches that the strategy last yielded have yet to pause."""
+    memories: WeakSet[_Memory] = field(default_factory=WeakSet)
+    set_aside: list[Branch] = field(default_factory=list)
+    """Its unfinished branches, while it waits with no cache."""
+
+    @property
+    def is_over(self) -> bool:
+        return self.job.cancelled or self.job.outcome is not None
+
+    def memory(self, signals: list[Signal], cache: Any = None) -> _Memory:
+        self.memories.add(memory := _Memory(signals, cache))
+        return memory
 
 
 class LocalEngine:
@@ -38,7 +61,9 @@ class LocalEngine:
         self.edit, self.embeddings = edit_logits, embeddings
         """Training a guide replaces the first, to watch the logits, and reads the token embeddings."""
         self._runner, self._conditioner, self.batch_size = runner, conditioner, batch_size
-        self._waiting: deque[Job] = deque()
+        self._arrivals: deque[Job] = deque()
+        self._tasks: list[_Task] = []
+        """Every unfinished request, oldest first."""
         self._ready: deque[tuple[_Task, Branch]] = deque()
         self._rows: list[tuple[_Task, Branch]] = []
         self._touched: list[Job] = []
@@ -47,7 +72,7 @@ class LocalEngine:
         self._stepping = False
 
     def submit(self, job: Job) -> None:
-        self._waiting.append(job)
+        self._arrivals.append(job)
 
     def run_until(self, done: Callable[[], bool]) -> None:
         while True:
@@ -67,7 +92,7 @@ class LocalEngine:
     def _step(self) -> None:
         self._touched = []
         try:
-            self._start_jobs()
+            self._take_turns()
             self._fill_rows()
             if self._rows:
                 self._advance_rows()
@@ -80,49 +105,87 @@ class LocalEngine:
             self._runner.clear()
             raise
 
-    def _start_jobs(self) -> None:
-        starting = self._touched
-        tokens, free = 0, self.batch_size - len(self._rows) - len(self._ready)
-        while self._waiting and len(starting) < free and tokens < _PROMPT_TOKENS_A_PASS:
-            job = self._waiting.popleft()
-            if not job.cancelled:
-                starting.append(job)
-                tokens += len(job.prompt.ids)
-        if not starting:
-            return
+    def _take_turns(self) -> None:
+        while self._arrivals:
+            job = self._arrivals.popleft()
+            self._tasks.append(_Task(job, len(job.prompt.ids)))
+        tasks = self._tasks = [task for task in self._tasks if not task.is_over]
+        chosen = [tasks[i] for i in schedule.choose((task.length for task in tasks), self.batch_size)]
+        for task in {task for task, _ in [*self._rows, *self._ready]}.difference(chosen):
+            self._set_aside(task)
+        starting: list[_Task] = []
+        tokens = 0
+        for task in chosen:
+            is_full = len(self._rows) + len(self._ready) + len(starting) >= self.batch_size
+            if is_full or tokens >= _PROMPT_TOKENS_A_PASS:
+                break
+            if task.strategy is None or task.set_aside:
+                tokens += task.length
+                starting += [task] * (task.strategy is None)
+                self._ready.extend((task, branch) for branch in task.set_aside)
+                task.set_aside = []
+        if starting:
+            self._start(starting)
+
+    def _set_aside(self, task: _Task) -> None:
+        for row in reversed(range(len(self._rows))):
+            if self._rows[row][0] is task:
+                task.set_aside.append(self._remove_row(row, remember=False)[1])
+        task.set_aside += [branch for owner, branch in self._ready if owner is task]
+        self._ready = deque(pair for pair in self._ready if pair[0] is not task)
+        for memory in task.memories:
+            memory.cache = None
+
+    def _start(self, tasks: Sequence[_Task]) -> None:
+        self._touched += [task.job for task in tasks]
         # A prompt's last token goes through an ordinary step, so every token is sampled in one place.
-        for job, memory in zip(
-            starting, self._runner.remember([job.prompt[:-1] for job in starting]), strict=True
-        ):
-            self._resume(_Task(job, Search(job, self._score).run(memory)))
+        caches = self._runner.remember([task.job.prompt[:-1] for task in tasks])
+        for task, cache in zip(tasks, caches, strict=True):
+            task.strategy = Search(task.job, self._score).run(task.memory([], cache))
+            self._resume(task)
 
     def _fill_rows(self) -> None:
-        longest = max((_length(*row) for row in self._rows), default=0)
+        longest = max((_length(*row) + 1 for row in self._rows), default=0)
+        while len(self._rows) > 1 and longest * len(self._rows) > schedule.CACHE_TOKENS:
+            self._ready.append(self._remove_row(len(self._rows) - 1, remember=True))
         while self._ready and len(self._rows) < self.batch_size:
             task, branch = self._ready[0]
-            longest = max(longest, _length(task, branch))
-            if self._rows and longest * (len(self._rows) + 1) > MAX_TOKENS:
+            longest = max(longest, _length(task, branch) + 1)
+            if self._rows and longest * (len(self._rows) + 1) > schedule.CACHE_TOKENS:
                 break
-            self._runner.add(branch.memory, _length(task, branch))
-            branch.memory = None
+            signals, cache = branch.memory.signals[: len(branch.tokens)], branch.memory.cache
+            if cache is None:
+                prompt = task.job.prompt
+                signal = np.concatenate([prompt.signal[:-1], *(each[None] for each in signals)])
+                [cache] = self._runner.remember([Tokens([*prompt.ids, *branch.tokens][:-1], signal)])
+            self._runner.add(cache, _length(task, branch))
+            branch.memory = task.memory(signals)
             self._rows.append(self._ready.popleft())
 
     def _advance_rows(self) -> None:
         self._touched += [task.job for task, _ in self._rows]
         tokens, signals = zip(*(task.job.newest(branch) for task, branch in self._rows), strict=True)
+        for (task, branch), signal in zip(self._rows, signals, strict=True):
+            branch.memory.signals.append(signal)
+            task.length = max(task.length, _length(task, branch) + 2)
         logits = self._runner.step(tokens, np.stack(signals)).float()
         shortlists = self.edit(logits, [(task.job.policy, branch) for task, branch in self._rows])
         paused = []
         for row in reversed(range(len(self._rows))):
             task, branch = self._rows[row]
             if not self._extend(task.job, branch, logits[row], shortlists[row]):
-                branch.memory = self._runner.remove(row, remember=task.job.searches)
-                self._rows[row] = self._rows[-1]
-                self._rows.pop()
+                self._remove_row(row, remember=task.job.searches)
                 task.unfinished -= 1
                 paused += [task] * (task.unfinished == 0)
         for task in paused:
             self._resume(task)
+
+    def _remove_row(self, row: int, remember: bool) -> tuple[_Task, Branch]:
+        task, branch = self._rows[row]
+        branch.memory.cache = self._runner.remove(row, remember)
+        self._rows[row] = self._rows[-1]
+        self._rows.pop()
+        return task, branch
 
     def _extend(self, job: Job, branch: Branch, logits: Tensor, shortlist: Shortlist | CtrlkitError) -> bool:
         if job.cancelled or job.outcome:
@@ -143,8 +206,9 @@ class LocalEngine:
         return [float(row[[i for i in ids if i < len(row)]].sum()) for row, ids in pairs]
 
     def _resume(self, task: _Task) -> None:
-        if task.job.cancelled or task.job.outcome:
+        if task.is_over:
             return
+        assert task.strategy
         try:
             try:
                 while not (branches := next(task.strategy)):
