@@ -135,6 +135,15 @@ def test_caps_and_ranges_have_controls_and_can_be_typed(page, live):
     assert page.get_by_role("article").count() == 6
 
 
+def test_a_slider_spans_the_usual_range_and_its_box_takes_all_that_may_be_asked(page, live):
+    listing = live.http.get("/v1/models").json()
+    listing["data"][0]["controls"]["word_count"]["max"] = 8000
+    page.route("**/models", lambda route: route.fulfill(json=listing))
+    fill_in(page, live, words=8000)
+    expect(page.get_by_role("slider")).to_have_attribute("max", "20")
+    assert sent_controls(page) == {"word_count": 8000}
+
+
 def test_text_appears_as_it_is_written_and_stop_frees_the_slot(page, live):
     fill_in(page, live)
     with live.held(after=5):
@@ -175,6 +184,7 @@ def test_untouched_dials_are_off_each_verdict_has_its_band_and_all_fits_a_phone(
     assert [row[0] for row in cells(card) if row[3].startswith("missed")] == expected.missed
     assert cells(card)[1][3] == f"missed accepts {most - 0.05:g} to {most + 0.05:g}"
     card.get_by_text("This request as").click()
+    page.get_by_label("Between").first.check()
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
 

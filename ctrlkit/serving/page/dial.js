@@ -25,6 +25,7 @@ class Track {
     const range = scale(control);
     Object.assign(this.slider, range);
     for (const end of ["min", "max"]) this.root.querySelector(`.${end}`).textContent = range[end];
+    this.box.title = `${control.min} to ${control.max}`;
     // A phone's keypad for numbers may have no minus sign.
     if (control.min >= 0) this.box.inputMode = "decimal";
     this.slider.oninput = () => (this.box.value = this.slider.value);
