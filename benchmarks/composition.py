@@ -1,14 +1,13 @@
-"""Three dials at once, beside best-of-N from the untuned model at the same token cost.
+"""Three dials at once, trained together or apart.
 
-python benchmarks/composition.py runs/three_dials
+python benchmarks/composition.py runs/word_count runs/reading_grade runs/sentiment
 """
 
 import argparse
 import itertools
-from dataclasses import replace
 from pathlib import Path
 
-from common import Relevance, hardware, print_table, save_samples, text_cells
+from common import Relevance, hardware, print_table, text_cells
 
 from ctrlkit import ControlledModel, Request, evaluate
 from ctrlkit.core.defaults import DEFAULT_REFERENCE
@@ -17,45 +16,22 @@ from ctrlkit.evaluation.answering import answer_cases
 from ctrlkit.evaluation.cases import Case
 from ctrlkit.evaluation.reference import Reference
 from ctrlkit.evaluation.report import show
-from ctrlkit.evaluation.scoring import score
 
 PROMPTS = Path(__file__).with_name("open_prompts.jsonl")
 RANGES = {"word_count": (40, 120), "reading_grade": (4, 14), "sentiment": (-0.8, 0.8)}
 
 
-def best_of_n(untuned: ControlledModel, samples: list[dict]) -> tuple[list, list]:
-    """Draws answers to each prompt until it has spent what the search did, and keeps the nearest."""
-    goals = [untuned.manifest.goals(sample["controls"]) for sample in samples]
-    drawn: list[list] = [[] for _ in samples]
-
-    def spent(index: int) -> int:
-        return sum(result.tokens_generated for result in drawn[index])
-
-    while due := [i for i, sample in enumerate(samples) if spent(i) < sample["tokens_generated"]]:
-        options = {"decoding": "single-pass", "temperature": 0.8, "top_p": 0.95, "max_tokens": 200}
-        requests = [Request(samples[i]["prompt"], seed=1000 * i + len(drawn[i]), **options) for i in due]
-        for i, result in zip(due, untuned.generate_each(requests), strict=True):
-            drawn[i].append(result)
-
-    def distance(result, targets) -> float:
-        return sum(abs(goal.error(result.achieved[goal.dial.name] or 0)) / goal.dial.span for goal in targets)
-
-    best = [
-        min(results, key=lambda each, t=t: distance(each, t)) for results, t in zip(drawn, goals, strict=True)
-    ]
-    return [replace(result, tokens_generated=spent(i)) for i, result in enumerate(best)], goals
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint")
+    parser.add_argument("checkpoints", nargs="+")
+    parser.add_argument("--dtype")
     parser.add_argument("--limit", type=int)
-    parser.add_argument("--peer-rows", type=int, default=50)
     parser.add_argument("--interference-prompts", type=int, default=10)
     parser.add_argument("--output", type=Path, default=Path("runs/composition"))
     arguments = parser.parse_args()
     print(hardware())
-    model, reference = ControlledModel.from_pretrained(arguments.checkpoint), Reference(DEFAULT_REFERENCE)
+    model = ControlledModel.from_pretrained(arguments.checkpoints, dtype=arguments.dtype)
+    reference = Reference(DEFAULT_REFERENCE)
     rows, relevance, table, reports = read_rows(PROMPTS), Relevance(), {}, {}
 
     def add(name: str, summary: dict, samples: list[dict]) -> None:
@@ -78,11 +54,6 @@ def main() -> None:
         print(f"\n{reports[mode]}", flush=True)
         add(f"ctrlkit, {mode}", reports[mode].summary, reports[mode].samples)
 
-    summary, samples = score(
-        *best_of_n(model.untuned(), reports["search"].samples[: arguments.peer_rows]), reference
-    )
-    add("untuned, best of N", summary, samples)
-    save_samples(arguments.output, "best of n", samples)
     print_table("All three dials set at once", table)
 
     corners = itertools.product([40], RANGES["reading_grade"], RANGES["sentiment"])

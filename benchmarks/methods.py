@@ -12,11 +12,11 @@ from pathlib import Path
 from common import evaluation_rows, hardware
 
 import ctrlkit
-from ctrlkit.core.defaults import DEFAULT_REFERENCE
+from ctrlkit.core.defaults import DEFAULT_REFERENCE, SMALL_MODEL
 from ctrlkit.evaluation.baselines import evaluate_baselines
 from ctrlkit.evaluation.reference import Reference
 
-METHODS = ("prompt", "ruler", "cie", "feedback")
+METHODS = ("prompt", "ruler", "cie", "feedback", "guide")
 NAME = "word_count"
 PAPERS_PROMPT = 3
 
@@ -49,6 +49,7 @@ def main() -> None:
     parser.add_argument("--limit", type=int, default=60, help="answers in each set")
     parser.add_argument("--dtype", default="float32", help="for decoding")
     parser.add_argument("--output", type=Path, default=Path("runs/methods"))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     arguments = parser.parse_args()
     print(hardware())
 
@@ -60,17 +61,18 @@ def main() -> None:
         places = [(file, home / "scores" / name / file.stem) for file in files]
         return [(file, place) for file, place in places if not any(place.rglob("summary.json"))]
 
-    for method in METHODS:
+    for method in arguments.methods:
         settings = {
             "method": method,
             "data": arguments.train,
-            "max_steps": arguments.steps,
+            "model": SMALL_MODEL,
             "max_length": 400,
+            **({} if method == "guide" else {"max_steps": arguments.steps}),
         }
         folder = ctrlkit.train(NAME, output=home / method, resume=(home / method).exists(), **settings)
         model = ctrlkit.ControlledModel.from_pretrained(folder, dtype=arguments.dtype)
         for mode, files in {"plain": sets, "single-pass": sets[:1], "search": sets[:1]}.items():
-            if mode == "plain" or method in ("cie", "feedback"):
+            if mode == "plain" or method in ("cie", "feedback", "guide"):
                 for file, place in due(f"{mode}/{method}", files):
                     ctrlkit.evaluate(model, file, decoding=mode, output=place, **shared)
     untuned = model.untuned()

@@ -1,4 +1,4 @@
-"""Training and decoding speed beside TRL and transformers, in one run. It uses CUDA where there is a card.
+"""Decoding and fine-tuning speed beside TRL and transformers, in one run. It uses CUDA where there is a card.
 
 python benchmarks/speed.py runs/word_count
 """
@@ -19,7 +19,7 @@ import ctrlkit
 from ctrlkit import ControlledModel, Request
 from ctrlkit.core.messages import user_text
 from ctrlkit.data.starter_set import held_out_rows, starter_rows
-from ctrlkit.model import loading, weights
+from ctrlkit.model import loading
 
 
 class Clock(TrainerCallback):
@@ -50,7 +50,7 @@ def train_ours(model: str, rows: list[dict], batch: int, options: dict) -> tuple
     fitting.draw_rows = lambda weights, count, seed: list(range(count))
     with tempfile.TemporaryDirectory() as folder:
         settings = {"epochs": 1, "batch_size": batch, "save_steps": 10**6} | options
-        ctrlkit.train("word_count", model=model, data=rows, output=folder, **settings)
+        ctrlkit.train("word_count", method="feedback", model=model, data=rows, output=folder, **settings)
     return clock.times[-1] - clock.times[0], peak_gigabytes()
 
 
@@ -104,19 +104,22 @@ def training(model: ControlledModel, steps: int, batch: int) -> None:
     print_table(f"Training: {len(rows)} rows, {tokens:,} tokens, batches of {batch}, LoRA of rank 16", table)
 
 
-def decoding(checkpoint: str, length: int, repeats: int) -> None:
-    """Whole calls, prompts included. Every row runs to `length` tokens, so both sides do the same work."""
-    prompts = [user_text(row.messages) for row in held_out_rows()]
+def decoding(checkpoint: str, length: int, repeats: int, peer_dtypes: list[str]) -> None:
+    """Whole calls, prompts included. Rows run to about `length` tokens, so all sides do the same work."""
+    prompts = [f"{user_text(row.messages)} Answer at length." for row in held_out_rows()]
     ours = {
         dtype: ControlledModel.from_pretrained(checkpoint, dtype=dtype) for dtype in ("float32", "bfloat16")
     }
     model = ours["float32"]
-    tokenizer = loading.load_tokenizer(checkpoint)
+    tokenizer = loading.load_tokenizer(model.manifest.base_model)
     tokenizer.padding_side = "left"
-    controls = {"word_count": model.dials["word_count"].trained[1]}
+    # About as many words as fit, so that the guide steers over the last part of each answer.
+    controls = {"word_count": round(0.85 * length)}
 
     def run_ours(each: ControlledModel, batch: list[str], tokens: int) -> int:
-        results = each.generate_batch(batch, controls, decoding="single-pass", max_tokens=tokens)
+        results = each.generate_batch(
+            batch, controls, decoding="single-pass", max_tokens=tokens, state_target=False
+        )
         return sum(result.tokens_generated for result in results)
 
     def run_peer(lm, batch: list[str], tokens: int) -> int:
@@ -129,12 +132,17 @@ def decoding(checkpoint: str, length: int, repeats: int) -> None:
         ).tolist()
         return tokens * len(batch)
 
+    def run_free(each: ControlledModel, batch: list[str], tokens: int) -> int:
+        results = each.generate_batch(batch, max_tokens=tokens)
+        return sum(result.tokens_generated for result in results)
+
     systems = {f"ctrlkit, {dtype}": (run_ours, each) for dtype, each in ours.items()}
-    for dtype in ours:
-        lm = weights.load_tuned_lm(model.folder, model.manifest, loading.DTYPES[dtype]).to(model.device)
+    systems["ctrlkit, float32, no dial"] = run_free, model
+    for dtype in peer_dtypes:
+        lm = loading.load_lm(model.manifest.base_model, None, loading.DTYPES[dtype], model.device)
         systems[f"`generate`, {dtype}"] = run_peer, lm
     for run, each in systems.values():
-        run(each, prompts[:1], 200 if run is run_ours else 8)
+        run(each, prompts[:1], 8)
 
     table: dict[str, dict[str, str]] = {name: {} for name in systems}
     for size in (1, 4, 32):
@@ -163,6 +171,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--peer-dtypes", nargs="+", default=["float32", "bfloat16"])
     arguments = parser.parse_args()
     print(hardware())
     if arguments.only != "decoding":
@@ -172,7 +181,7 @@ def main() -> None:
             arguments.batch,
         )
     if arguments.only != "training":
-        decoding(arguments.checkpoint, arguments.tokens, arguments.repeats)
+        decoding(arguments.checkpoint, arguments.tokens, arguments.repeats, arguments.peer_dtypes)
 
 
 if __name__ == "__main__":

@@ -106,6 +106,8 @@ PHRASE = " the big old wet red dog runs near the"
     [
         ("", f"{PHRASE} cat.{PHRASE}", " cat", True),
         ("", " -" * 30, " -", True),
+        ("", " the" + " old" * 3, " old", True),
+        ("", " the" + " old" * 2, " old", False),
         ("", "0" * 30, "0", True),
         ("", " the big dog." * 2 + " the big", " dog", True),
         ("", " the big dog runs and the big", " dog", False),

@@ -86,16 +86,17 @@ def choose_candidates(
     total = weights.sum(1) + np.exp(stop - peak)
     joins = vocabulary.joins(tokens) & at.inside_word[:, None]
     committed = ((weights * joins).sum(1) >= _COMMITTED * total) | at.inside_character
-    joins[:, 0] &= stop > best
+    unfinished = joins[:, 0] & (stop <= best)
+    joins[:, 0] &= ~unfinished
     closing = np.exp(marks.values - peak[:, None]).sum(1) / total
-    closable = at.takes_a_mark & (closing > at.least_closing)
+    closable = at.takes_a_mark & ~unfinished & (closing > at.least_closing)
     allowed = (values >= least[:, None]) & ~is_stop & ~joins
     allowed &= ~is_mark | closable[:, None] | (values == best[:, None])
     needs_mark = at.counting & closable & ~(allowed & (tokens == mark_token[:, None])).any(1)
 
     # A count can stop on any finished sentence, or where the model would give a list its next line.
     ended = at.counting & at.sentence_ended
-    unmarked = at.counting & at.may_end_unmarked & at.may_end & ~ended
+    unmarked = at.counting & at.may_end_unmarked & at.may_end & ~ended & ~unfinished
     wish = np.where(unmarked, np.maximum(stop, lines.best()[1]), stop)
     wish = np.where(ended, np.maximum(stop, (best + least) / 2), wish)
     wish = np.where(at.may_end, wish, np.minimum(wish, best))

@@ -20,6 +20,7 @@ PHRASE = 10
 """An answer of up to this many tokens may be a bare word or phrase."""
 _TAIL = 200
 _REMEMBERED = 256
+_FRAGMENT = 4
 _DESPERATE = 0.002
 """A single pass runs on, rather than take a mark that is this much less likely than a rare one."""
 Shortlist = list[tuple[int, float]]
@@ -92,6 +93,7 @@ class Policy:
         ]
         self.capped = any(math.isfinite(goal.far) for _, goal in self._caps)
         self._echoes = Echoes(stated, prompt, vocabulary)
+        self._leans = self.restrains and any(not steerer.dial.direction for steerer in self.guided)
         calibrations = [steerer.calibration for steerer in self.guided]
         self._reach = min((each.reach for each in calibrations), default=0.0)
         self._rare_closing = min((each.rare_closing for each in calibrations), default=0.0)
@@ -140,6 +142,9 @@ class Policy:
             for token, count in Counter(draft.tokens[len(draft.tokens) - draft.end.length :]).items():
                 penalties[token] = penalties.get(token, 0.0) + self._presence + count * self._frequency
         penalties |= dict.fromkeys(self._echoes.forbidden(draft.end.raw), math.inf)
+        if self._leans and any(p.sentence_ended for p in draft.prefixes[-_FRAGMENT:]) and draft.takes_a_mark:
+            # Sentences of a word or two would move many attributes, and ruin the text.
+            penalties |= dict.fromkeys(self.vocabulary.encoder.mark_ids, self._reach / 2)
         if self.holds_back_end(draft):
             penalties |= dict.fromkeys(self.vocabulary.stops, math.inf)
             if self.guided and draft.end.sentence_ended:
@@ -158,7 +163,8 @@ class Policy:
             not self.holds_back_end(draft),
             counting,
             self._reach,
-            self._least_closing,
+            # Only a count has reason to end a sentence where the model hardly would.
+            self._least_closing if counting else (self.usual_closing or 0) / 2,
         )
 
     def readings(self, draft: Draft) -> dict[Steerer, Reading]:
@@ -166,7 +172,7 @@ class Policy:
         if draft.unguided:
             return {}
         found = {
-            steerer: Reading(self.goals[index], draft.end, self.tracker, index)
+            steerer: Reading(self.goals[index], draft.end, self.tracker, index, draft.tokens)
             for steerer, index in self.guided.items()
         }
         return {steerer: reading for steerer, reading in found.items() if steerer.is_active(reading)}

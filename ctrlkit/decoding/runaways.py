@@ -19,7 +19,7 @@ def runaway_penalties(
     tokens: Sequence[int], text: str, prompt: str, vocabulary: Vocabulary
 ) -> dict[int, float]:
     """For each token that would go on repeating a long phrase, a penalty that grows with its length."""
-    tokens, last = tokens[-_LOOK_BACK:], min(len(tokens), _LOOK_BACK) - 1
+    tokens, last = list(tokens[-_LOOK_BACK:]), min(len(tokens), _LOOK_BACK) - 1
     repeats: dict[int, list[int]] = {}
     stuck = None
     for earlier in [
@@ -30,13 +30,18 @@ def runaway_penalties(
             length += 1
         if length > _FREE_REPEAT:
             repeats.setdefault(tokens[earlier + 1], []).append(length)
-        if length >= _STUCK and last - earlier <= _LONGEST_PATTERN:
+        # A word or two that have come three times running need no longer to show it.
+        pattern = tokens[earlier + 1 :] if last - earlier <= _LONGEST_PATTERN else []
+        stutters = length >= 2 * len(pattern) and any(map(vocabulary.starts_word, pattern))
+        if pattern and (
+            length >= _STUCK or (stutters and vocabulary.encoder.decode(pattern * 2).strip() not in prompt)
+        ):
             stuck = tokens[earlier + 1], length
-    if not repeats:
+    if not (repeats or stuck):
         return {}
     laid_out = inside_code(text) or text.rpartition("\n")[2].lstrip().startswith("|")
     if stuck and (stuck[1] == _LONGEST_MATCH or not laid_out):
-        return {stuck[0]: _PENALTY * stuck[1]}
+        return {stuck[0]: _PENALTY * max(stuck[1], _STUCK)}
     penalties = {}
     for token, lengths in repeats.items():
         word, phrase = vocabulary.text(token), vocabulary.encoder.decode([*tokens[-_FREE_REPEAT:], token])

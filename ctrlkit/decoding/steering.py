@@ -28,7 +28,8 @@ _SETTLING = 16
 """In tokens. The value of a shorter text than this says little, so a usual answer's stands in for it."""
 _OPENING = 10
 """In tokens. An answer's first words set its subject, so a level's push grows over them."""
-_MOST_PUSH = 0.75
+_RECENT = 40
+MOST_PUSH = 0.6
 """As a share of the reach."""
 
 
@@ -41,6 +42,7 @@ class Reading:
     tracker: Tracker
     column: int
     """The dial's place among the tracker's values."""
+    tokens: Sequence[int] = ()
 
     @property
     def value(self) -> float | None:
@@ -133,10 +135,17 @@ class LevelSteerer(Steerer):
         pairs = [(self._error(each), min((each.prefix.length + 1) / _OPENING, 1)) for each in readings]
         errors, weights = np.array(pairs).T[:, candidates.rows]
         distances = np.hypot(errors - changes, _CLOSE_ENOUGH)
-        return np.where(candidates.stops, 0.0, weights * (candidates.first(distances) - distances))
+        terms = weights * (candidates.first(distances) - distances)
+        # Whichever word moves an attribute most would otherwise be said again and again.
+        recent = np.full((len(readings), _RECENT), -1)
+        for row, reading in zip(recent, readings, strict=True):
+            row[: min(len(reading.tokens), _RECENT)] = reading.tokens[-_RECENT:]
+        repeats = np.flatnonzero((recent[candidates.rows] == candidates.tokens[:, None]).any(1) & (terms > 0))
+        terms[[i for i in repeats if self._vocabulary.starts_word(int(candidates.tokens[i]))]] = 0
+        return np.where(candidates.stops, 0.0, terms)
 
     def weighed(self, terms: Floats) -> Floats:
-        most = _MOST_PUSH * self.calibration.reach
+        most = MOST_PUSH * self.calibration.reach
         return np.clip(super().weighed(terms), -most, most)
 
     def _error(self, reading: Reading) -> float:

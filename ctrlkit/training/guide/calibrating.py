@@ -17,7 +17,7 @@ from ctrlkit.core.messages import Messages, user_text
 from ctrlkit.core.request import Request, Result
 from ctrlkit.core.tracker import Tracker
 from ctrlkit.decoding.candidates import Candidates, Floats
-from ctrlkit.decoding.steering import Reading, steerer_for
+from ctrlkit.decoding.steering import MOST_PUSH, Reading, steerer_for
 from ctrlkit.decoding.vocabulary import Vocabulary, ends_inside_word
 from ctrlkit.model.conditioning import instruction, with_instructions
 from ctrlkit.model.guide import Calibration, Guide
@@ -94,8 +94,11 @@ def strength(
     prices = np.array([spent(each) for each in _STRENGTHS])
     # A dial that few tokens can move never spends its price, and gains nothing past its plateau.
     wanted = min(COUNT_PRICE if dial.direction else LEVEL_PRICE, 0.7 * prices.max())
-    # Landing has to be worth any token within reach.
-    return max(float(_STRENGTHS[(prices >= wanted).argmax()]), calibration.reach / 3 * abs(dial.direction))
+    # Landing, or a quarter of a spread toward the target, has to be worth any token within reach.
+    return max(
+        float(_STRENGTHS[(prices >= wanted).argmax()]),
+        calibration.reach * (2 / 3 if dial.direction else 4 * MOST_PUSH),
+    )
 
 
 def heeded(
