@@ -14,16 +14,18 @@ if TYPE_CHECKING:
     from ctrlkit.evaluation.compare.report import compare as compare
     from ctrlkit.evaluation.judge.run import judge as judge
     from ctrlkit.evaluation.run import evaluate as evaluate
+    from ctrlkit.processor import logits_processor as logits_processor
     from ctrlkit.training.run import train as train
     from ctrlkit.training.sweep.run import sweep as sweep
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _LAZY = {
     "ControlledModel": "ctrlkit.controlled",
     "compare": "ctrlkit.evaluation.compare.report",
     "evaluate": "ctrlkit.evaluation.run",
     "judge": "ctrlkit.evaluation.judge.run",
+    "logits_processor": "ctrlkit.processor",
     "sweep": "ctrlkit.training.sweep.run",
     "train": "ctrlkit.training.run",
 }

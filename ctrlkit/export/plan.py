@@ -63,8 +63,8 @@ class ExportPlan:
         self.manifest = read_manifest(self.folder, attributes)
         if self.manifest.method == "guide":
             raise CtrlkitError(
-                "A guide leaves its model as it is, so there are no weights to export. Run it with `ctrlkit "
-                "serve`, or train with --method cie (as recipes/exportable.yaml does), prompt or ruler."
+                "A guide leaves its model as it is, so there are no weights to export. Use `ctrlkit "
+                "serve` or ctrlkit.logits_processor, or train with --method cie, prompt or ruler."
             )
         if self.manifest.method == "feedback":
             raise CtrlkitError(
