@@ -49,7 +49,7 @@ class ControlledModel:
             raise CtrlkitError(
                 f"The batch size is {batch_size!r}, but must be a whole number from 1 to 1024."
             )
-        self.manifest, self.folder, self._batch_size, self._fast = manifest, folder, batch_size, fast
+        self.manifest, self.folder, self.batch_size, self._fast = manifest, folder, batch_size, fast
         self.device = loading.choose_device(device)
         self.device_map = read_device_map(device_map)
         self.dtype = loading.choose_dtype(dtype, self.device, exact_on_cpu=True)
@@ -111,7 +111,7 @@ class ControlledModel:
             "device": str(self.device),
             "device_map": self.device_map,
             "dtype": dtype,
-            "batch_size": self._batch_size,
+            "batch_size": self.batch_size,
             "fast": self._fast,
         }
         dials = tuple(replace(dial, guide=None) for dial in self.manifest.dials)
@@ -180,7 +180,7 @@ class ControlledModel:
                 ahead.append(Stream(engine, self.prepare(request)))
             except CtrlkitError as error:
                 ahead.append(error)
-            if len(ahead) > 8 * self._batch_size:
+            if len(ahead) > 8 * self.batch_size:
                 yield ahead.popleft()
         yield from ahead
 
@@ -197,7 +197,7 @@ class ControlledModel:
                 self.conditioner,
                 self.device_map or self.device,
                 self.dtype,
-                self._batch_size,
+                self.batch_size,
                 self._fast,
             )
         return self._engine

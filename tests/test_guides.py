@@ -9,7 +9,7 @@ import torch
 
 from ctrlkit import ControlledModel, CtrlkitError, Request
 from ctrlkit.core.request import MODES
-from ctrlkit.decoding.editing import top_tokens
+from ctrlkit.decoding.editing import edit_logits, top_tokens
 from ctrlkit.decoding.steering import Steerer
 from ctrlkit.model.forecast import Forecast
 
@@ -30,11 +30,11 @@ def landed(model, **options):
     return sum(not result.missed and result.text.endswith(ENDINGS) for result in results)
 
 
-def test_a_guide_learns_control_and_loses_it_when_its_forecast_is_blind(guided, monkeypatch):
+def test_a_guide_learns_control_and_loses_it_when_its_forecasts_are_mixed_up(guided, monkeypatch):
     assert tiny.mean_error(guided) <= 0.3
     assert landed(guided, decoding="single-pass") >= len(TARGETS) - 1
     seeing = Forecast.__call__
-    monkeypatch.setattr(Forecast, "__call__", lambda *arguments: seeing(*arguments) * 0)
+    monkeypatch.setattr(Forecast, "__call__", lambda *arguments: seeing(*arguments).flip(0))
     assert landed(guided, decoding="single-pass") <= len(TARGETS) // 2
     assert tiny.mean_error(guided.untuned()) > 4
 
@@ -163,3 +163,18 @@ def test_the_quick_top_tokens_are_the_top_tokens():
     logits = torch.randn(5, 64 * 200, generator=torch.Generator().manual_seed(0))
     logits[0, :40] += 10
     assert all(map(torch.equal, top_tokens(logits, 32), logits.topk(32)))
+
+
+@pytest.mark.parametrize(("wish", "expected"), [(20.0, "\n"), (0.0, "~")])
+def test_a_model_that_may_not_end_starts_a_paragraph_and_adds_no_marks(guided, wish, expected):
+    policy, encoder = (
+        guided.prepare(Request("the cat?", {"word_count": 90})).policy,
+        guided.vocabulary.encoder,
+    )
+    draft, logits = policy.start(), torch.zeros(1, len(encoder.tokenizer))
+    for token in encoder.encode_text("the cat."):
+        policy.feed(draft, token)
+    filler = encoder.encode_text("~")[0]
+    logits[0, [encoder.terminator, encoder.encode_text(".")[0], filler]] = torch.tensor([wish, 3, 2])
+    [shortlist] = edit_logits(logits, [(policy, draft)])
+    assert encoder.decode([shortlist[0][0]]) == expected

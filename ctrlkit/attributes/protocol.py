@@ -11,7 +11,7 @@ class Attribute(Protocol):
 
     - `description`: one line for `ctrlkit attributes`.
     - `measure_batch(texts)`: many values at once. It also marks the attribute as slow, unless
-      `slow = False`, and feedback measures a slow attribute only at the ends of sentences.
+      `slow = False`, and decoding measures a slow attribute only at the ends of sentences.
     - `measure_incremental(text, state)`: returns `(value, state)`. `state` is None, or what an earlier
       call returned for a prefix of `text`. A state may be used many times, so never change one.
     - `tolerance`: the error that still counts as a hit: a number, or a function of the target.

@@ -14,7 +14,7 @@ from ctrlkit.cli.options import SOURCE, option
 from ctrlkit.core.request import MODES
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.store.card import example_value
-from ctrlkit.store.manifest import METHODS
+from ctrlkit.store.manifest import GUIDE, METHODS, read_record
 from ctrlkit.training import processes
 from ctrlkit.training.plan import TrainingPlan, plan_training
 from ctrlkit.training.settings import TrainingSettings
@@ -84,6 +84,10 @@ def train(recipe: str | None, **given: Any) -> None:
 def _evaluate_briefly(folder: Path, plan: TrainingPlan) -> None:
     settings = plan.settings
     hardware: dict[str, Any] = {name: getattr(settings, name) for name in ("device", "device_map", "dtype")}
+    if settings.method == GUIDE:
+        # These answers are longer than training's, and mustn't need more memory than it did.
+        trained = read_record(folder)["training"]
+        hardware |= {"dtype": trained["dtype"], "batch_size": trained["batch_size"] // 4}
     model = ctrlkit.ControlledModel.from_pretrained(folder, load=False, **hardware)
     if settings.eval_prompts and plan.gauges:
         if settings.data is not None and not plan.held_out:

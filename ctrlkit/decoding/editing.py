@@ -86,9 +86,13 @@ def _shortlist(tokens: Ids, values: Floats) -> Shortlist:
 
 
 def _restrain(logits: Tensor, rows: Rows, penalties: dict[int, dict[int, float]]) -> None:
-    size, device = logits.shape[-1], logits.device
+    size, device, vocabulary = logits.shape[-1], logits.device, rows[0][0].vocabulary
+    if bonuses := {row: bonus for row in penalties if (bonus := rows[row][0].paragraph_bonus(rows[row][1]))}:
+        held = logits[list(bonuses)]
+        would_end = held[:, vocabulary.closers(size)[-1]].amax(1) >= held.amax(1)
+        logits[list(bonuses), vocabulary.paragraph] += would_end * logits.new_tensor(list(bonuses.values()))
     if restrained := [[row] for row in penalties if rows[row][0].restrains]:
-        unprintable = torch.from_numpy(rows[0][0].vocabulary.unprintable(size))
+        unprintable = torch.from_numpy(vocabulary.unprintable(size))
         logits[torch.tensor(restrained), unprintable] = -torch.inf
     if edits := [(row, *edit) for row, own in penalties.items() for edit in own.items() if edit[0] < size]:
         places, tokens, amounts = (torch.tensor(each, device=device) for each in zip(*edits, strict=True))

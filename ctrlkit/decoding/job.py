@@ -27,6 +27,7 @@ REWIND = 48
 MAX_TOKENS = 32_768
 """The most that a prompt and its answer may hold together, if the model's own context is no shorter."""
 _FREE_ANSWER = 512
+_FROZEN_MODELS_ANSWER = 2048
 _REASONING = 8192
 _LONGEST_HELD = 160
 _ROOM_TO_FINISH = 48
@@ -64,22 +65,21 @@ class Job:
                 f"The prompt is too long: its {len(self.prompt.ids):,} tokens leave no room for an answer "
                 f"within the limit of {context:,}. Shorten it."
             )
-        usual = (
-            2 * max([manifest.longest_answer, *(s.tokens_for(goal) for goal, s in guided)]) + _ROOM_TO_FINISH
-        )
-        counted = any(goal.dial.direction for goal in self.goals)
-        self._answer_limit = request.max_tokens or (usual if counted else max(usual, _FREE_ANSWER))
+        longest = max([manifest.longest_answer, *(steerer.tokens_for(goal) for goal, steerer in guided)])
+        usual, frozen = 2 * longest + _ROOM_TO_FINISH, manifest.method == GUIDE
+        if not any(goal.dial.direction for goal in self.goals):
+            usual = max(usual, _FROZEN_MODELS_ANSWER if frozen else _FREE_ANSWER)
+        self._answer_limit = request.max_tokens or usual
         self.limit = min(request.max_tokens or self._answer_limit + _REASONING, room)
         # A count that is never reached mustn't cost the answer its ending, unless the user set the limit.
-        hold_until = min(self._answer_limit, room) - (
-            0 if request.max_tokens else min(_ROOM_TO_FINISH, room // 4)
-        )
+        spare = 0 if request.max_tokens else min(_ROOM_TO_FINISH, room // 4)
+        hold_until = min(self._answer_limit, room) - spare
 
         measured = [goal for goal in self.goals if goal.dial.gauge]
         if request.decoding == "plain" and conditioner.method != "feedback":
             measured = [goal for goal, _ in guided]
         # With no dial set, a frozen model's text is its own.
-        mode = "plain" if manifest.method == GUIDE and not self.goals else request.decoding
+        mode = "plain" if frozen and not self.goals else request.decoding
         repeats = request.presence_penalty, request.frequency_penalty
         self.policy = Policy(
             vocabulary, steerers, measured, user_text(self.messages), mode, hold_until, stated, repeats
@@ -166,7 +166,7 @@ class Job:
             complete = bool(branch.whole) and branch.whole[-1] >= self.settled
             kept = branch.whole[-1] if complete else last_word(branch, self.settled)
         end, prompt = branch.prefixes[kept], user_text(self.messages)
-        text = end.text
+        text, reasoning = end.text, branch.tokens[: self._reasoned + 1]
         achieved = {
             dial.name: dial.gauge.measure(text, prompt, end.length) if dial.gauge else None
             for dial in self._dials
@@ -183,9 +183,7 @@ class Job:
             tokens_generated=self.tokens_generated,
             tokens_kept=kept + (branch.took_end_token and not cut),
             prompt_tokens=len(self.prompt.ids),
-            reasoning=self.conditioner.encoder.decode_reasoning(branch.tokens[: self._reasoned + 1])
-            if self._reasoned
-            else None,
+            reasoning=self.conditioner.encoder.decode_reasoning(reasoning) if self._reasoned else None,
         )
 
 

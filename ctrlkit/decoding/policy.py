@@ -21,6 +21,7 @@ PHRASE = 10
 _TAIL = 200
 _REMEMBERED = 256
 _FRAGMENT = 4
+_BREAK = 0.75
 _DESPERATE = 0.002
 """A single pass runs on, rather than take a mark that is this much less likely than a rare one."""
 Shortlist = list[tuple[int, float]]
@@ -147,10 +148,19 @@ class Policy:
             penalties |= dict.fromkeys(self.vocabulary.encoder.mark_ids, self._reach / 2)
         if self.holds_back_end(draft):
             penalties |= dict.fromkeys(self.vocabulary.stops, math.inf)
+            # A model that may not stop would otherwise fill the gap with more marks.
             if self.guided and draft.end.sentence_ended:
-                # A model that may not stop would otherwise fill the gap with more marks.
                 penalties |= dict.fromkeys(self.vocabulary.encoder.mark_ids, math.inf)
         return penalties
+
+    def paragraph_bonus(self, draft: Draft) -> float:
+        """For a new paragraph, if the model would end here but may not.
+
+        On the same line it would go on with farewells and emoji. After a break it finds more to say.
+        """
+        end = draft.end
+        between = end.text and not (end.pending or ends_inside_word(end.raw) or end.raw.endswith("\n\n"))
+        return self._reach * _BREAK if self.guided and between and self.holds_back_end(draft) else 0.0
 
     def place(self, draft: Draft, readings: Mapping[Steerer, Reading]) -> Place:
         end, counting = draft.end, any(steerer.dial.direction for steerer in readings)

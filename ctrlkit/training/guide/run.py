@@ -83,6 +83,7 @@ def train_guides(plan: TrainingPlan) -> None:
                 "rows": len(rows),
                 "tokens": sum(len(each["tokens"]) for each in recordings),
                 "dtype": str(model.dtype).removeprefix("torch."),
+                "batch_size": model.batch_size,
                 "calibration": {name: asdict(guide.calibration) for name, guide in guides.items()},
             }
             fits = frozen.fingerprint(base, encoder)
