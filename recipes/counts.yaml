@@ -1,5 +1,4 @@
 # ctrlkit train --recipe recipes/counts.yaml
-# Sentences and characters in one checkpoint. Each is usually set alone, so each is often trained alone.
-attributes: [sentence_count, character_count]
-control_dropout: 0.3
+# Guides for sentences, characters, list items and tokens, from one pass.
+attributes: [sentence_count, character_count, list_item_count, token_count]
 output: runs/counts

@@ -1,4 +1,4 @@
 # ctrlkit train --recipe recipes/three_dials.yaml
-# Length, reading grade and sentiment together. Needs both plugins under plugins/.
+# Guides for length, reading grade and sentiment, from one pass. Needs both plugins under plugins/.
 attributes: [word_count, reading_grade, sentiment]
 output: runs/three_dials

@@ -1,3 +1,3 @@
 # ctrlkit train --recipe recipes/word_count.yaml
-# The default run: exact lengths from the starter set, on a CPU.
+# The default run: a guide for exact lengths, on a CPU.
 attributes: [word_count]

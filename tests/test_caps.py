@@ -121,3 +121,11 @@ def test_only_a_runaway_is_penalised(guided, prompt, written, following, penalis
     encode = guided.conditioner.encoder.encode_text
     penalties = runaway_penalties(encode(written), written, prompt, guided.vocabulary)
     assert (encode(following)[0] in penalties) == penalised
+
+
+def test_a_model_that_may_not_end_is_allowed_less_repetition(guided):
+    encode, written = guided.conditioner.encoder.encode_text, " the big dog runs and the big"
+    assert encode(" dog")[0] in runaway_penalties(
+        encode(written), written, "", guided.vocabulary, pressed=True
+    )
+    assert not runaway_penalties(encode(written), written, "the big dog", guided.vocabulary, pressed=True)

@@ -136,7 +136,8 @@ class Policy:
     def penalties(self, draft: Draft) -> dict[int, float]:
         penalties: dict[int, float] = {}
         if self.restrains and self.guided:
-            penalties = runaway_penalties(draft.tokens, draft.end.raw, self._prompt, self.vocabulary)
+            pressed = self._leans or self.holds_back_end(draft)
+            penalties = runaway_penalties(draft.tokens, draft.end.raw, self._prompt, self.vocabulary, pressed)
         elif self.restrains:
             penalties = loop_penalties(draft.tokens, self.vocabulary)
         if self._presence or self._frequency:

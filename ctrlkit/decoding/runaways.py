@@ -8,27 +8,29 @@ from ctrlkit.decoding.vocabulary import Vocabulary
 _LOOK_BACK = 1024
 _FREE_REPEAT = 5
 """In tokens. A phrase up to this long may come back any number of times."""
+_FREE_UNDER_PRESSURE = 1
+"""A model that is kept from ending, or pushed to a style, falls back on its own phrases much sooner."""
 _LONGEST_MATCH = 64
-_PENALTY = 1.0
+_PENALTY = 0.8
 _STUCK = 24
 """A short pattern that has gone on for this many tokens is a loop, whatever it is made of."""
 _LONGEST_PATTERN = 6
 
 
 def runaway_penalties(
-    tokens: Sequence[int], text: str, prompt: str, vocabulary: Vocabulary
+    tokens: Sequence[int], text: str, prompt: str, vocabulary: Vocabulary, pressed: bool = False
 ) -> dict[int, float]:
     """For each token that would go on repeating a long phrase, a penalty that grows with its length."""
     tokens, last = list(tokens[-_LOOK_BACK:]), min(len(tokens), _LOOK_BACK) - 1
     repeats: dict[int, list[int]] = {}
-    stuck = None
+    stuck, free = None, _FREE_UNDER_PRESSURE if pressed else _FREE_REPEAT
     for earlier in [
         i for i in range(1, last) if tokens[i] == tokens[last] and tokens[i - 1] == tokens[last - 1]
     ]:
         length, longest = 2, min(earlier + 1, _LONGEST_MATCH)
         while length < longest and tokens[earlier - length] == tokens[last - length]:
             length += 1
-        if length > _FREE_REPEAT:
+        if length > free:
             repeats.setdefault(tokens[earlier + 1], []).append(length)
         # A word or two that have come three times running need no longer to show it.
         pattern = tokens[earlier + 1 :] if last - earlier <= _LONGEST_PATTERN else []
@@ -44,9 +46,14 @@ def runaway_penalties(
         return {stuck[0]: _PENALTY * max(stuck[1], _STUCK)}
     penalties = {}
     for token, lengths in repeats.items():
-        word, phrase = vocabulary.text(token), vocabulary.encoder.decode([*tokens[-_FREE_REPEAT:], token])
-        in_a_name = word[1:2].isupper() and text.rpartition(" ")[2].istitle()
-        copied = prompt.count(phrase.strip()) >= max(1, len(lengths) - 1)
-        if vocabulary.starts_word(token) and not (laid_out or in_a_name or copied):
-            penalties[token] = _PENALTY * sum(length - _FREE_REPEAT for length in lengths)
+        word, phrase = (
+            vocabulary.text(token),
+            vocabulary.encoder.decode([*tokens[-min(max(lengths), _FREE_REPEAT) :], token]),
+        )
+        in_a_name = word[1:2].isupper() and text.rpartition(" ")[2].istitle() and text[-1:].isalpha()
+        copied = prompt.count(phrase.strip()) >= max(1, len(lengths) - (not pressed))
+        # Inside a word or an address there is no other way to go on, unless the repeat is very long.
+        avoidable = vocabulary.starts_word(token) or sum(lengths) >= 2 * _STUCK
+        if avoidable and not (laid_out or in_a_name or copied):
+            penalties[token] = _PENALTY * sum(length - free for length in lengths)
     return penalties
