@@ -86,7 +86,10 @@ def test_measure_prints_a_row_for_each_answer(cli, jsonl):
         ("train --attribute word_count --max-steps 0", "max_steps"),
         ("train --attribute word_count --data none.jsonl", "does not exist"),
         ("train --attribute word_count --model {run}/none", "Can't open the model"),
-        ("train --attribute word_count --model {base} --bounds word_count=900:999", "No row is left"),
+        (
+            "train --attribute word_count --method feedback --model {base} --bounds word_count=900:999",
+            "No row is left",
+        ),
         ("train --attribute word_count --model {base} --report-to nowhere", "nowhere"),
         ("train --attribute word_count --device gpu", "cuda"),
         ("train --label-column joy --data x.csv", "--method cie"),

@@ -178,3 +178,12 @@ def test_a_model_that_may_not_end_starts_a_paragraph_and_adds_no_marks(guided, w
     logits[0, [encoder.terminator, encoder.encode_text(".")[0], filler]] = torch.tensor([wish, 3, 2])
     [shortlist] = edit_logits(logits, [(policy, draft)])
     assert encoder.decode([shortlist[0][0]]) == expected
+
+
+def test_an_answer_that_stalls_on_marks_is_not_steered_and_is_then_ended(guided):
+    policy, encoder = guided.prepare(Request("the cat?", {"word_count": 3})).policy, guided.vocabulary.encoder
+    draft, states = policy.start(), []
+    for token in encoder.encode_text("the cat" + "-~" * 12):
+        policy.feed(draft, token)
+        states.append((bool(policy.readings(draft)), policy.penalties(draft).get(encoder.terminator, 0) < 0))
+    assert (states[2], states[10], states[-1]) == ((True, False), (False, False), (False, True))

@@ -149,7 +149,7 @@ def test_the_closing_evaluation_uses_rows_that_training_never_saw(
         row | {"instruction": f"the {i % prompts}?"} for i, row in enumerate(tiny.toy_rows(120, longest=3))
     ]
     trained, fit = [], training.fit
-    monkeypatch.setattr(training, "fit", lambda *given: trained.extend(given[2]) or fit(*given))
+    monkeypatch.setattr(training, "fit", lambda plan: trained.extend(plan.rows) or fit(plan))
     arguments = ["--attribute", "word_count", "--model", base, "--data", jsonl(rows), "--max-steps", 1]
     said = cli("train", *arguments, "--eval-prompts", 5, "--reference", "none", "--output", tmp_path / "run")
     seen, scored = {row.messages[0]["content"] for row in trained}, {request.prompt for request in asked}
@@ -202,6 +202,7 @@ def test_a_full_disk_keeps_the_old_evaluation_and_the_new_answers(run, cli, tmp_
 )
 def test_a_shortage_gets_a_message(cli, jsonl, tmp_path, monkeypatch, command, error, message):
     monkeypatch.setattr(training, "fit", raising(error))
+    monkeypatch.setattr(training, "train_guides", raising(error))
     arguments = ("--attribute", "word_count", "--data", jsonl(ROWS), "--output", tmp_path / "out")
     assert message in cli(*command.split(), *arguments, fails=True).stderr
 

@@ -15,6 +15,11 @@ def inside_code(text: str) -> bool:
     return "```" in text and len(_FENCE.findall(text)) % 2 == 1
 
 
+def is_laid_out(text: str) -> bool:
+    """Whether it stops inside a block of code or a table's row, where repeats and marks belong."""
+    return inside_code(text) or text.rpartition("\n")[2].lstrip().startswith("|")
+
+
 def is_open(text: str) -> bool:
     text = text.rstrip()
     if inside_code(text) or text.endswith((",", ":", ";", "，", "：", "、")):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ctrlkit.attributes.sentences import ends_on_list_item, ends_sentence
 from ctrlkit.core.dial import Goal
-from ctrlkit.core.tidiness import is_open
+from ctrlkit.core.tidiness import is_laid_out, is_open
 from ctrlkit.core.tracker import Prefix, Tracker
 from ctrlkit.decoding.candidates import Place
 from ctrlkit.decoding.loops import loop_penalties
@@ -21,6 +21,8 @@ PHRASE = 10
 _TAIL = 200
 _REMEMBERED = 256
 _FRAGMENT = 4
+_STALLED = 5
+_HOPELESS = 24
 _BREAK = 0.75
 _DESPERATE = 0.002
 """A single pass runs on, rather than take a mark that is this much less likely than a rare one."""
@@ -126,9 +128,15 @@ class Policy:
         forced = end.sentence_ended and draft.closing.get(mark, 1.0) < self._rare_closing
         return bool(end.text) and not forced and not is_open(end.text)
 
+    def stalls(self, draft: Draft, tokens: int) -> bool:
+        """Whether a guided answer's last `tokens` tokens hold no letter or digit, outside code and tables."""
+        recent = draft.tokens[-tokens:]
+        wordless = len(recent) == tokens and not any(map(self.vocabulary.is_wordy, reversed(recent)))
+        return bool(self.guided) and wordless and not is_laid_out(draft.end.raw)
+
     def holds_back_end(self, draft: Draft) -> bool:
         """While a count is short, unless another is past: more text would trade one miss for another."""
-        if draft.end.length >= self._hold_until:
+        if draft.end.length >= self._hold_until or self.stalls(draft, _HOPELESS):
             return False
         progress = self.progress(draft.end)
         return not draft.end.text or (-1 in progress and 1 not in progress)
@@ -147,6 +155,9 @@ class Policy:
         if self._leans and any(p.sentence_ended for p in draft.prefixes[-_FRAGMENT:]) and draft.takes_a_mark:
             # Sentences of a word or two would move many attributes, and ruin the text.
             penalties |= dict.fromkeys(self.vocabulary.encoder.mark_ids, self._reach / 2)
+        if self.restrains and not draft.unguided and self.stalls(draft, _HOPELESS):
+            # A miss that the search can rewind is better than a page of marks.
+            penalties |= dict.fromkeys(self.vocabulary.stops, -3 * self._reach)
         if self.holds_back_end(draft):
             penalties |= dict.fromkeys(self.vocabulary.stops, math.inf)
             # A model that may not stop would otherwise fill the gap with more marks.
@@ -180,7 +191,8 @@ class Policy:
 
     def readings(self, draft: Draft) -> dict[Steerer, Reading]:
         """For each guide that has something to say here."""
-        if draft.unguided:
+        # Marks and spaces never overshoot, so a guide would go on with them for ever.
+        if draft.unguided or self.stalls(draft, _STALLED):
             return {}
         found = {
             steerer: Reading(self.goals[index], draft.end, self.tracker, index, draft.tokens)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ctrlkit.core.tidiness import inside_code
+from ctrlkit.core.tidiness import is_laid_out
 from ctrlkit.decoding.vocabulary import Vocabulary
 
 _LOOK_BACK = 1024
@@ -41,7 +41,7 @@ def runaway_penalties(
             stuck = tokens[earlier + 1], length
     if not (repeats or stuck):
         return {}
-    laid_out = inside_code(text) or text.rpartition("\n")[2].lstrip().startswith("|")
+    laid_out = is_laid_out(text)
     if stuck and (stuck[1] == _LONGEST_MATCH or not laid_out):
         return {stuck[0]: _PENALTY * max(stuck[1], _STUCK)}
     penalties = {}
@@ -53,7 +53,9 @@ def runaway_penalties(
         in_a_name = word[1:2].isupper() and text.rpartition(" ")[2].istitle() and text[-1:].isalpha()
         copied = prompt.count(phrase.strip()) >= max(1, len(lengths) - (not pressed))
         # Inside a word or an address there is no other way to go on, unless the repeat is very long.
-        avoidable = vocabulary.starts_word(token) or sum(lengths) >= 2 * _STUCK
+        avoidable = vocabulary.starts_word(token) or (
+            pressed and sum(lengths) >= 2 * _STUCK and "://" not in text.rpartition(" ")[2]
+        )
         if avoidable and not (laid_out or in_a_name or copied):
             penalties[token] = _PENALTY * sum(length - free for length in lengths)
     return penalties

@@ -26,6 +26,7 @@ class Vocabulary:
         self._anchor = encoder.encode_text("a")
         self.text = cache(self._text)
         self.starts_word = cache(self._starts_word)
+        self.is_wordy = cache(self._is_wordy)
         self.closers = cache(self._closers)
         self.unprintable = cache(partial(_known, encoder.unprintable_ids))
         self.paragraph = encoder.encode_text("a\n\nThe")[len(self._anchor)]
@@ -40,6 +41,10 @@ class Vocabulary:
     def _starts_word(self, token: int) -> bool:
         text = self.text(token)
         return text[:1] == " " and text[1:2].isalpha()
+
+    def _is_wordy(self, token: int) -> bool:
+        """Part of a character counts, as it may be a letter's."""
+        return any(each.isalnum() or each == "\ufffd" for each in self.text(token))
 
     def joins(self, tokens: NDArray[np.int64]) -> NDArray[np.bool_]:
         """Which tokens would go on with a word, rather than follow it."""
