@@ -21,6 +21,8 @@ from ctrlkit.store.runs import RUN
 from ctrlkit.training import zero
 from ctrlkit.training.folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 TESTS = Path(__file__).parent
 HAS_DEEPSPEED = bool(find_spec("deepspeed"))
 needs_deepspeed = pytest.mark.skipif(not HAS_DEEPSPEED, reason="needs the deepspeed extra")

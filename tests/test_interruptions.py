@@ -13,6 +13,8 @@ from stopping import LISTED, Child, contents, replace_listed
 
 from ctrlkit.store.output import UNFINISHED, Output
 
+pytestmark = pytest.mark.slow
+
 DIAL, ROWS = "--attribute plain_word_count", "--data rows.jsonl"
 # Each command, and what is added to it to go on after a kill.
 COMMANDS = {

@@ -15,6 +15,8 @@ from ctrlkit.model import loading
 from ctrlkit.training import learner
 from ctrlkit.training.settings import TrainingSettings
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path(__file__).parent.parent / "recipes"
 ARCHITECTURES = {
     DEFAULT_MODEL: "granitemoehybrid",
@@ -112,6 +114,7 @@ def test_a_null_control_rate_follows_the_weights(base, tmp_path):
 
 def test_flash_attention_can_be_turned_off(base, monkeypatch):
     lm = loading.load_lm(base, None, torch.bfloat16)
+    monkeypatch.setattr("ctrlkit.model.attention._decodes_alike", lambda lm: True)
     monkeypatch.setattr(type(lm), "device", torch.device("cuda"))
     monkeypatch.setattr(learner, "is_flash_attn_2_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 6))

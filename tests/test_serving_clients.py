@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+pytestmark = pytest.mark.slow
+
 
 def test_langchain_and_litellm_get_answers_and_misses_and_contact_nothing_else(live, model):
     script = Path(__file__).with_name("other_clients.py")
