@@ -117,5 +117,6 @@ def test_flash_attention_can_be_turned_off(base, monkeypatch):
     monkeypatch.setattr("ctrlkit.model.attention._decodes_alike", lambda lm: True)
     monkeypatch.setattr(type(lm), "device", torch.device("cuda"))
     monkeypatch.setattr(learner, "is_flash_attn_2_available", lambda: True)
+    monkeypatch.setattr(lm, "get_correct_attn_implementation", lambda name: name or "sdpa")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
     assert [learner._choose_attention(lm, flash) for flash in (True, False)] == ["flash_attention_2", "sdpa"]
