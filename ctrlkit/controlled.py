@@ -17,8 +17,10 @@ from ctrlkit.decoding.job import Job
 from ctrlkit.decoding.steering import steerer_for
 from ctrlkit.decoding.stream import Stream
 from ctrlkit.decoding.vocabulary import Vocabulary
+from ctrlkit.engines.choice import LLAMA_CPP, LOCAL, VLLM, check_engine
 from ctrlkit.engines.local.opening import open_local_engine
 from ctrlkit.errors import CtrlkitError
+from ctrlkit.libraries import Library
 from ctrlkit.model import loading
 from ctrlkit.model.conditioning import Conditioner
 from ctrlkit.model.device_map import DeviceMap, read_device_map
@@ -26,6 +28,9 @@ from ctrlkit.model.guide import Guide
 from ctrlkit.store import hub
 from ctrlkit.store.combining import Source, open_checkpoints
 from ctrlkit.store.manifest import GUIDE, UNTUNED, Manifest
+
+llama_cpp = Library("ctrlkit.engines.llama_cpp.opening")
+vllm = Library("ctrlkit.engines.vllm.opening")
 
 Targets = Mapping[str, Target]
 
@@ -43,12 +48,20 @@ class ControlledModel:
         dtype: str | None = None,
         batch_size: int = 32,
         fast: bool = True,
+        engine: str = LOCAL,
+        gguf: Source | None = None,
+        engine_options: Mapping[str, Any] | None = None,
     ) -> None:
         """Loads no weights until `load` or the first answer. With no folder, it is the base model."""
         if not isinstance(batch_size, int) or not 1 <= batch_size <= 1024:
             raise CtrlkitError(
                 f"The batch size is {batch_size!r}, but must be a whole number from 1 to 1024."
             )
+        hardware = {"device": device, "device_map": device_map, "dtype": dtype}
+        check_engine(manifest, engine, gguf, engine_options, **hardware)
+        self.engine_name, self.gguf = engine, None if gguf is None else Path(gguf).resolve()
+        self.engine_options = dict(engine_options or {})
+        self._hardware: dict[str, Any] = hardware
         self.manifest, self.folder, self.batch_size, self._fast = manifest, folder, batch_size, fast
         self.device = loading.choose_device(device)
         self.device_map = read_device_map(device_map)
@@ -94,7 +107,8 @@ class ControlledModel:
         A list of them combines guides that were trained apart.
         `attributes` hands back any that were trained as objects rather than plugins. `options` are `device`,
         `device_map`, `dtype`, `batch_size`, and `fast=False` for transformers' own layers and cache, a row at
-        a time. With `load=False` the weights wait for the first answer.
+        a time. `engine` is "local", "vllm", or "llama.cpp" with a `gguf` file, and `engine_options` go to
+        that engine. With `load=False` the weights wait for the first answer.
         """
         model = cls(*open_checkpoints(folder, attributes, revision, token), **options)
         return model.load() if load else model
@@ -106,17 +120,11 @@ class ControlledModel:
 
     def untuned(self) -> "ControlledModel":
         """The base model, with dials that act only through decoding. It shows what training buys."""
-        dtype = str(self.dtype).removeprefix("torch.")
-        options = {
-            "device": str(self.device),
-            "device_map": self.device_map,
-            "dtype": dtype,
-            "batch_size": self.batch_size,
-            "fast": self._fast,
-        }
+        options: dict[str, Any] = self._hardware | {"batch_size": self.batch_size, "fast": self._fast}
+        options |= {"engine": self.engine_name, "gguf": self.gguf, "engine_options": self.engine_options}
         dials = tuple(replace(dial, guide=None) for dial in self.manifest.dials)
         base = replace(self.manifest, method=UNTUNED, dials=dials, tuned=None, tokenizer_digest=None)
-        return ControlledModel(base, None, **options)  # type: ignore[arg-type]
+        return ControlledModel(base, None, **options)
 
     def push_to_hub(
         self, repo_id: str, *, private: bool = True, overwrite: bool = False, token: str | None = None
@@ -192,12 +200,15 @@ class ControlledModel:
     def engine(self) -> Engine:
         """Loads the weights, once, whichever threads ask."""
         with self._loading:
-            self._engine = self._engine or open_local_engine(
-                *self._beneath,
-                self.conditioner,
-                self.device_map or self.device,
-                self.dtype,
-                self.batch_size,
-                self._fast,
-            )
+            self._engine = self._engine or self._open_engine()
         return self._engine
+
+    def _open_engine(self) -> Engine:
+        size, options = self.batch_size, self.engine_options
+        if self.engine_name == VLLM:
+            dtype = self._hardware["dtype"]
+            return vllm.open_vllm_engine(self.manifest, self.conditioner, dtype, size, options)
+        if self.engine_name == LLAMA_CPP:
+            return llama_cpp.open_llama_engine(self.manifest, self.conditioner, self.gguf, size, options)
+        place = self.device_map or self.device
+        return open_local_engine(*self._beneath, self.conditioner, place, self.dtype, size, self._fast)

@@ -9,6 +9,7 @@ import click
 import ctrlkit
 from ctrlkit.cli import options
 from ctrlkit.cli.options import SOURCE, option, pairs
+from ctrlkit.engines.choice import check_engine
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.evaluation.cases import sweep_values
 from ctrlkit.store.combining import open_checkpoints
@@ -45,6 +46,7 @@ from ctrlkit.store.output import UNFINISHED
 @options.seed
 @options.others
 @options.model
+@options.engine
 def evaluate(
     folder: str, others: Any, untuned: bool, baseline: str | None, attributes: Any, **given: Any
 ) -> None:
@@ -61,6 +63,8 @@ def evaluate(
     if attributes and others:
         raise CtrlkitError("--with adds dials to a checkpoint, not to a base model. Leave out --attribute.")
     manifest, path = (None, Path("runs")) if attributes else open_checkpoints([folder, *others])
+    if manifest:
+        check_engine(manifest, **model_options)
     home = Path() if manifest and is_hub_id(folder) else path
     if not (output := given["output"]) and given["resume"]:
         output = max((str(each.parent) for each in home.glob(f"evaluations/*/{UNFINISHED}")), default=None)

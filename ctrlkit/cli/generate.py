@@ -10,6 +10,7 @@ from ctrlkit.cli import options
 from ctrlkit.cli.options import option
 from ctrlkit.core.request import Request
 from ctrlkit.data.batch import Batch
+from ctrlkit.engines.choice import check_engine
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.store.combining import open_checkpoints
 
@@ -29,6 +30,7 @@ from ctrlkit.store.combining import open_checkpoints
 @option("--seed", int, "Makes sampling repeatable.")
 @options.others
 @options.model
+@options.engine
 def generate(
     folder: str, others: Any, prompt: str | None, source: str | None, as_json: bool, **given: Any
 ) -> None:
@@ -47,6 +49,7 @@ def generate(
     # Checked before torch is imported, so that a slip is reported at once.
     manifest, path = open_checkpoints([folder, *others])
     manifest.goals(template.controls, template.clamp)
+    check_engine(manifest, **model_options)
 
     if source is not None:
         batch = Batch(manifest, path, source, template, columns=columns, **batching)

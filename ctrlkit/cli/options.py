@@ -10,11 +10,12 @@ import click
 
 from ctrlkit.core.request import MODES
 from ctrlkit.data.rows import Columns
+from ctrlkit.engines.choice import ENGINES
 from ctrlkit.errors import CtrlkitError
 
 Decorator = Callable[[Any], Any]
 SOURCE = "FILE_OR_HUB_ID"
-FOR_MODEL = ("device", "device_map", "dtype", "batch_size")
+FOR_MODEL = ("device", "device_map", "dtype", "batch_size", "engine", "gguf", "engine_options")
 
 
 def option(names: str, value: Any, help: str | None = None, **more: Any) -> Decorator:
@@ -51,13 +52,19 @@ def numbers(given: dict[str, str], form: str) -> dict[str, tuple[float, ...]]:
     return found
 
 
-def _settings(given: dict[str, str], form: str) -> dict[str, dict[str, Any]]:
+def _values(given: dict[str, str], form: str) -> dict[str, Any]:
     """A value is JSON where it can be, and text otherwise."""
-    found: dict[str, dict[str, Any]] = {}
-    for path, value in given.items():
-        name, _, key = path.partition(".")
+    found: dict[str, Any] = dict(given)
+    for name, value in given.items():
         with suppress(ValueError):
-            value = json.loads(value)
+            found[name] = json.loads(value)
+    return found
+
+
+def _settings(given: dict[str, str], form: str) -> dict[str, dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
+    for path, value in _values(given, form).items():
+        name, _, key = path.partition(".")
         found.setdefault(name, {})[key] = value
     return found
 
@@ -87,6 +94,11 @@ hardware = together(
     option("--dtype", str, "float32, bfloat16 or float16.  [default: chosen for the device]"),
 )
 model = together(hardware, option("--batch-size", int, "Answers decoded at once.  [default: 32]"))
+engine = together(
+    option("--engine", click.Choice(ENGINES), "What runs the model.  [default: local]"),
+    option("--gguf", "FILE", "The model's weights, for --engine llama.cpp."),
+    pairs("--engine-option engine_options", "NAME=VALUE", "An option of vLLM or llama.cpp.", _values),
+)
 decoding = together(
     option("--decoding", click.Choice(MODES), "[default: search]"),
     option("--temperature", float, "[default: 0, which is greedy]"),

@@ -7,6 +7,7 @@ import click
 
 import ctrlkit
 from ctrlkit.cli import options
+from ctrlkit.engines.choice import check_engine
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.serving.settings import Settings
 from ctrlkit.store.combining import open_checkpoints
@@ -29,6 +30,7 @@ from ctrlkit.store.combining import open_checkpoints
 )
 @options.others
 @options.model
+@options.engine
 def serve(folder: str, others: Any, **given: Any) -> None:
     """Serve a checkpoint: an OpenAI-compatible API, and a page to try its dials on."""
     model_options = options.take(given, *options.FOR_MODEL)
@@ -38,6 +40,7 @@ def serve(folder: str, others: Any, **given: Any) -> None:
         raise CtrlkitError("Serving needs the `serve` extra. In ctrlkit's folder: pip install '.[serve]'")
     manifest, path = open_checkpoints([folder, *others])
     manifest.goals(settings.controls)
+    check_engine(manifest, **model_options)
 
     from ctrlkit.serving.server import Server
 

@@ -1,6 +1,5 @@
 """The one decode loop. Every mode, batch, stream and thread shares its steps."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,8 @@ from ctrlkit.decoding.branch import Branch
 from ctrlkit.decoding.editing import edit_logits
 from ctrlkit.decoding.job import Job
 from ctrlkit.decoding.policy import Shortlist
-from ctrlkit.decoding.search import Search, Strategy
+from ctrlkit.decoding.search import Search
+from ctrlkit.engines.base import SharedEngine, Task
 from ctrlkit.engines.local import schedule
 from ctrlkit.engines.local.runners import Runner
 from ctrlkit.errors import CtrlkitError
@@ -31,84 +31,54 @@ class _Memory:
     cache: Any = None
 
 
-@dataclass(eq=False)
-class _Task:
-    job: Job
+@dataclass(eq=False, kw_only=True)
+class _Task(Task):
     length: int
     """The most tokens that any of its branches has held."""
-    strategy: Strategy | None = None
-    unfinished: int = 0
-    """How many of the branches that the strategy last yielded have yet to pause."""
     memories: WeakSet[_Memory] = field(default_factory=WeakSet)
     set_aside: list[Branch] = field(default_factory=list)
     """Its unfinished branches, while it waits with no cache."""
-
-    @property
-    def is_over(self) -> bool:
-        return self.job.cancelled or self.job.outcome is not None
 
     def memory(self, signals: list[Signal], cache: Any = None) -> _Memory:
         self.memories.add(memory := _Memory(signals, cache))
         return memory
 
 
-class LocalEngine:
-    """It has no thread of its own: whoever is waiting for a result takes the next step, for everyone."""
+class LocalEngine(SharedEngine):
+    """Runs the model in this process, a token at a time, through a `Runner`."""
 
     def __init__(
         self, runner: Runner, conditioner: Conditioner, batch_size: int, embeddings: Callable[[], Tensor]
     ) -> None:
+        super().__init__(batch_size)
         self.edit, self.embeddings = edit_logits, embeddings
         """Training a guide replaces the first, to watch the logits, and reads the token embeddings."""
-        self._runner, self._conditioner, self.batch_size = runner, conditioner, batch_size
-        self._arrivals: deque[Job] = deque()
+        self._runner, self._conditioner = runner, conditioner
         self._tasks: list[_Task] = []
         """Every unfinished request, oldest first."""
         self._ready: deque[tuple[_Task, Branch]] = deque()
         self._rows: list[tuple[_Task, Branch]] = []
         self._touched: list[Job] = []
         """The jobs that this step has taken in hand, which may be in none of those queues."""
-        self._turn = threading.Condition()
-        self._stepping = False
 
-    def submit(self, job: Job) -> None:
-        self._arrivals.append(job)
-
-    def run_until(self, done: Callable[[], bool]) -> None:
-        while True:
-            with self._turn:
-                self._turn.wait_for(lambda: done() or not self._stepping)
-                if done():
-                    return
-                self._stepping = True
-            try:
-                with torch.no_grad():
-                    self._step()
-            finally:
-                with self._turn:
-                    self._stepping = False
-                    self._turn.notify_all()
-
+    @torch.no_grad()
     def _step(self) -> None:
         self._touched = []
-        try:
-            self._take_turns()
-            self._fill_rows()
-            if self._rows:
-                self._advance_rows()
-        except BaseException as error:
-            # The cache may be half written (out of memory, Ctrl-C), so nothing in flight can be trusted.
-            failure = error if isinstance(error, Exception) else CtrlkitError("Decoding was interrupted.")
-            for job in [*self._touched, *(task.job for task, _ in [*self._rows, *self._ready])]:
-                job.outcome = job.outcome or failure
-            self._rows, self._ready = [], deque()
-            self._runner.clear()
-            raise
+        self._take_turns()
+        self._fill_rows()
+        if self._rows:
+            self._advance_rows()
+
+    def _abandon(self) -> list[Job]:
+        jobs = [*self._touched, *(task.job for task, _ in [*self._rows, *self._ready])]
+        self._rows, self._ready = [], deque()
+        self._runner.clear()
+        return jobs
 
     def _take_turns(self) -> None:
         while self._arrivals:
             job = self._arrivals.popleft()
-            self._tasks.append(_Task(job, len(job.prompt.ids)))
+            self._tasks.append(_Task(job, length=len(job.prompt.ids)))
         tasks = self._tasks = [task for task in self._tasks if not task.is_over]
         chosen = [tasks[i] for i in schedule.choose((task.length for task in tasks), self.batch_size)]
         for task in {task for task, _ in [*self._rows, *self._ready]}.difference(chosen):
@@ -142,7 +112,7 @@ class LocalEngine:
         caches = self._runner.remember([task.job.prompt[:-1] for task in tasks])
         for task, cache in zip(tasks, caches, strict=True):
             task.strategy = Search(task.job, self._score).run(task.memory([], cache))
-            self._resume(task)
+            self._ready.extend((task, branch) for branch in task.resume())
 
     def _fill_rows(self) -> None:
         longest = max((_length(*row) + 1 for row in self._rows), default=0)
@@ -175,10 +145,9 @@ class LocalEngine:
             task, branch = self._rows[row]
             if not self._extend(task.job, branch, logits[row], shortlists[row]):
                 self._remove_row(row, remember=task.job.searches)
-                task.unfinished -= 1
-                paused += [task] * (task.unfinished == 0)
+                paused.append(task)
         for task in paused:
-            self._resume(task)
+            self._ready.extend((task, branch) for branch in task.pause())
 
     def _remove_row(self, row: int, remember: bool) -> tuple[_Task, Branch]:
         task, branch = self._rows[row]
@@ -204,23 +173,6 @@ class LocalEngine:
         )
         pairs = zip(logits.float().softmax(-1), tokens, strict=True)
         return [float(row[[i for i in ids if i < len(row)]].sum()) for row, ids in pairs]
-
-    def _resume(self, task: _Task) -> None:
-        if task.is_over:
-            return
-        assert task.strategy
-        try:
-            try:
-                while not (branches := next(task.strategy)):
-                    pass
-            except StopIteration as stop:
-                task.job.outcome = task.job.result(stop.value)
-                return
-        except Exception as error:
-            task.job.outcome = error
-            return
-        task.unfinished = len(branches)
-        self._ready.extend((task, branch) for branch in branches)
 
 
 def _length(task: _Task, branch: Branch) -> int:
