@@ -39,4 +39,5 @@ class Branch(Draft):
             is_trunk=False,
             whole=[each for each in self.whole if each <= length],
             closing={i: each for i, each in self.closing.items() if i <= length},
+            refused=[each for each in self.refused if each <= length],
         )

@@ -54,11 +54,13 @@ def edit_logits(logits: Tensor, rows: Rows) -> list[Shortlist | CtrlkitError]:
     closers = vocabulary.closers(size) if steered else ()
     watched = [*map(torch.from_numpy, closers), *(steerer.forecast.probes for steerer in steerers)]
     parts = [logits.index_select(1, torch.cat(watched).to(logits.device))] if steered else []
-    _restrain(logits, rows, penalties)
+    refused = _restrain(logits, rows, penalties)
     count = min(CANDIDATES if steered else SHORTLIST, size)
     values, tokens = top_tokens(logits, count)
-    together = torch.cat([values, tokens.float(), *parts], 1).cpu()
-    values, tokens, *parts = together.split([count, count, *map(len, watched)], 1)
+    together = torch.cat([values, tokens.float(), refused[:, None], *parts], 1).cpu()
+    values, tokens, refused, *parts = together.split([count, count, 1, *map(len, watched)], 1)
+    for row in np.flatnonzero(refused.numpy()):
+        rows[row][1].refused.append(len(rows[row][1].tokens))
 
     top = Logits(tokens.long().numpy(), values.double().numpy())
     shortlists: list[Shortlist | CtrlkitError] = [*map(_shortlist, *top)]
@@ -85,18 +87,22 @@ def _shortlist(tokens: Ids, values: Floats) -> Shortlist:
     return list(zip(tokens[:SHORTLIST].tolist(), (values[0] - values[:SHORTLIST]).tolist(), strict=True))
 
 
-def _restrain(logits: Tensor, rows: Rows, penalties: dict[int, dict[int, float]]) -> None:
+def _restrain(logits: Tensor, rows: Rows, penalties: dict[int, dict[int, float]]) -> Tensor:
+    """Returns 1 for each row whose model would end here but may not."""
     size, device, vocabulary = logits.shape[-1], logits.device, rows[0][0].vocabulary
+    refused = logits.new_zeros(len(rows))
     if bonuses := {row: bonus for row in penalties if (bonus := rows[row][0].paragraph_bonus(rows[row][1]))}:
         held = logits[list(bonuses)]
         would_end = held[:, vocabulary.closers(size)[-1]].amax(1) >= held.amax(1)
         logits[list(bonuses), vocabulary.paragraph] += would_end * logits.new_tensor(list(bonuses.values()))
+        refused[list(bonuses)] = would_end.float()
     if restrained := [[row] for row in penalties if rows[row][0].restrains]:
         unprintable = torch.from_numpy(vocabulary.unprintable(size))
         logits[torch.tensor(restrained), unprintable] = -torch.inf
     if edits := [(row, *edit) for row, own in penalties.items() for edit in own.items() if edit[0] < size]:
         places, tokens, amounts = (torch.tensor(each, device=device) for each in zip(*edits, strict=True))
         logits[places, tokens] -= amounts
+    return refused
 
 
 def _steer(logits: Tensor, steered: Sequence[_Steered], seen: _Seen) -> dict[int, Shortlist | CtrlkitError]:

@@ -41,6 +41,8 @@ class Draft:
     """Whether the model is let go its own way, to see if that fits."""
     closing: dict[int, float] = field(default_factory=dict, kw_only=True)
     """At each position where a count steered, the model's own probability of a closing mark."""
+    refused: list[int] = field(default_factory=list, kw_only=True)
+    """The positions where the model would have ended, had its count not been short."""
 
     @property
     def end(self) -> Prefix:
