@@ -9,6 +9,7 @@ from ctrlkit.cli.options import option
 from ctrlkit.export.grid import DEFAULT_GRID
 from ctrlkit.export.plan import FORMATS, ExportPlan
 from ctrlkit.store import hub
+from ctrlkit.store.manifest import GUIDE
 
 
 @click.command()
@@ -19,13 +20,16 @@ from ctrlkit.store import hub
 @option("--dtype", str, "float32, bfloat16 or float16.  [default: float32]")
 @option("--overwrite", bool, "Replace an earlier export.")
 def export(folder: str, output: str, **given: Any) -> None:
-    """Write a plain model for stock engines. Not for the feedback method."""
+    """Write a plain model for stock engines. For guides, the model beneath them, as a GGUF file."""
     plan = ExportPlan(folder, output, **options.only_given(given))
 
     from ctrlkit.export.run import run_export
 
     written = run_export(plan)
-    click.echo(f"Wrote {written}. Set its dials with the chat template's `controls` variable.", err=True)
+    advice = "Set its dials with the chat template's `controls` variable."
+    if plan.manifest.method == GUIDE:
+        advice = f"It holds the model alone: run the dials in {folder} on it with --engine llama.cpp --gguf."
+    click.echo(f"Wrote {written}. {advice}", err=True)
 
 
 @click.command()

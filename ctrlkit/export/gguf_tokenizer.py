@@ -6,7 +6,7 @@ from typing import Any
 import gguf
 
 from ctrlkit.errors import CtrlkitError
-from ctrlkit.export.stock import StockModel
+from ctrlkit.export.stock import PlainModel
 
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|NUMBER| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
@@ -19,14 +19,15 @@ _SPLITTERS = {
     (("digits", "words"), False): "smollm",
     ((_WORDS.replace("NUMBER", r"\p{N}"), "bytes"), False): "qwen2",
     ((_WORDS.replace("NUMBER", r"\p{N}{1,3}"), "bytes"), True): "llama-bpe",
+    ((_WORDS.replace("NUMBER", r"\p{N}{1,3}"), "bytes"), False): "dbrx",
 }
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, stock: StockModel, size: int) -> None:
+def add_tokenizer(writer: gguf.GGUFWriter, stock: PlainModel, size: int) -> None:
     tokenizer, encoder = stock.tokenizer, stock.encoder
     spec = json.loads(tokenizer.backend_tokenizer.to_str())
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_splitter(spec))
+    writer.add_tokenizer_pre(_splitter(spec, stock.other_way))
     known = {i: (text, gguf.TokenType.NORMAL) for text, i in spec["model"]["vocab"].items()}
     for token in spec["added_tokens"]:
         kind = gguf.TokenType.CONTROL if token["special"] else gguf.TokenType.USER_DEFINED
@@ -48,15 +49,15 @@ def add_tokenizer(writer: gguf.GGUFWriter, stock: StockModel, size: int) -> None
     writer.add_chat_template(tokenizer.chat_template)
 
 
-def _splitter(spec: dict[str, Any]) -> str:
+def _splitter(spec: dict[str, Any], other_way: str) -> str:
     first = spec["pre_tokenizer"] or {}
     rules = tuple(map(_rule, first.get("pretokenizers", [first])))
     name = _SPLITTERS.get((rules, bool(spec["model"].get("ignore_merges"))))
     normalizer = spec["normalizer"] or {"type": "NFC"}
     if name is None or spec["model"]["type"] != "BPE" or normalizer["type"] != "NFC":
         raise CtrlkitError(
-            "GGUF export supports the byte-level BPE tokenizers of GPT-2, SmolLM, Qwen and Llama 3, and "
-            "llama.cpp would split text differently from this model's. Use --to hf."
+            "GGUF export supports the byte-level BPE tokenizers of GPT-2, SmolLM, Qwen, Granite and Llama 3, "
+            f"and llama.cpp would split text differently from this model's. {other_way}"
         )
     return name
 
@@ -68,5 +69,8 @@ def _rule(step: dict[str, Any]) -> str:
         case {"type": "Digits", "individual_digits": True}:
             return "digits"
         case {"type": "Split", "behavior": "Isolated", "invert": False, "pattern": {"Regex": pattern}}:
+            return pattern
+        case {"type": "Split", "behavior": "Removed", "invert": True, "pattern": {"Regex": pattern}}:
+            # This drops what the pattern doesn't match, and the known patterns match everything.
             return pattern
     return "unknown"

@@ -11,7 +11,7 @@ from ctrlkit.attributes.protocol import Attribute
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.export.grid import DEFAULT_GRID, MAX_GRID
 from ctrlkit.store.hub import locate
-from ctrlkit.store.manifest import read_manifest
+from ctrlkit.store.manifest import GUIDE, read_manifest
 from ctrlkit.store.output import Kind, Output
 from ctrlkit.store.runs import model_inputs
 
@@ -61,10 +61,11 @@ class ExportPlan:
             raise CtrlkitError("Writing GGUF needs the gguf package. Run: pip install gguf")
         self.to, self.grid, self.dtype, self.folder = to, grid, dtype, locate(checkpoint)
         self.manifest = read_manifest(self.folder, attributes)
-        if self.manifest.method == "guide":
+        if self.manifest.method == GUIDE and (to != "gguf" or self.manifest.tuned_model):
             raise CtrlkitError(
                 "A guide leaves its model as it is, so there are no weights to export. Use `ctrlkit "
-                "serve` or ctrlkit.logits_processor, or train with --method cie, prompt or ruler."
+                "serve` or ctrlkit.logits_processor, or train with --method cie, prompt or ruler. For "
+                "--engine llama.cpp, --to gguf writes a model that ctrlkit didn't fine-tune."
             )
         if self.manifest.method == "feedback":
             raise CtrlkitError(

@@ -1,5 +1,6 @@
 """A checkpoint as a model that needs no hooks: its control embeddings become tokens."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ctrlkit.model.conditioning import SLOT, Conditioner, Tokens
 from ctrlkit.model.controls import Controls
 from ctrlkit.model.network import Network
 from ctrlkit.store.card import example_value
+from ctrlkit.store.manifest import GUIDE
 
 TOLERANCE = 1e-2
 _PROBES = (
@@ -29,32 +31,50 @@ _PROBES = (
 )
 
 
-class StockModel:
-    """The tokenizer is ready and checked at once. The weights wait for `load_lm`."""
+class PlainModel:
+    """The model beneath a guide, as it is. The tokenizer is ready at once. The weights wait for `load_lm`."""
+
+    other_way = "Convert it with llama.cpp's own convert_hf_to_gguf.py."
+    """What to do if it can't be written as a GGUF file."""
 
     def __init__(self, plan: ExportPlan) -> None:
-        self.manifest, self._folder = manifest, folder = plan.manifest, plan.folder
+        self.manifest = manifest = plan.manifest
         self.dtype = loading.choose_dtype(plan.dtype, torch.device("cpu"))
-        source = (manifest.base_model, manifest.base_revision) if manifest.adapter else (str(folder), None)
-        self.config = loading.load_config(*source)
+        base = manifest.base_model, manifest.base_revision
+        own = base if manifest.method == GUIDE else (str(plan.folder), None)
+        self.config = loading.load_config(*(base if manifest.adapter else own))
         if kind := loading.quantisation(self.config):
             raise CtrlkitError(
-                f"An adapter can't be merged into weights quantised with {kind}. Use `ctrlkit serve`, "
-                "or train on the unquantised model."
+                f"Weights quantised with {kind} can't be exported, and an adapter can't be merged into them. "
+                "Use `ctrlkit serve`, or train on the unquantised model."
             )
-        self.encoder = ChatEncoder(
-            loading.load_tokenizer(str(folder)), manifest.template_variables, manifest.eos_ids
-        )
+        self.tokenizer = loading.load_tokenizer(*own)
+        self.encoder = ChatEncoder(self.tokenizer, manifest.template_variables, manifest.eos_ids)
+        self.name = Path(manifest.base_model).name
+        self.control_ids: list[int] = []
+
+    def load_lm(self) -> Any:
+        return loading.load_base(self.manifest, self.dtype)
+
+
+class StockModel(PlainModel):
+    """A fine-tuned model, whose chat template sets its dials."""
+
+    other_way = "Use --to hf."
+
+    def __init__(self, plan: ExportPlan) -> None:
+        super().__init__(plan)
+        manifest, self._folder, self.name = plan.manifest, plan.folder, f"{self.name} with dials"
         self._conditioner = Conditioner(manifest.method, manifest.dials, self.encoder)
         dials = () if manifest.method == "prompt" else manifest.dials
         self.grids = {dial.name: grid_values(dial, plan.grid) for dial in dials}
         self.tokens = [control_token(dial, value) for dial in dials for value in self.grids[dial.name]]
 
-        self.tokenizer = loading.load_tokenizer(str(folder))
+        self.tokenizer = loading.load_tokenizer(str(plan.folder))
         added = [AddedToken(token, special=True, normalized=False) for token in self.tokens]
         self.tokenizer.add_tokens(added, special_tokens=True)
         self.tokenizer.chat_template = controlled_template(self._conditioner, self.grids)
-        self.control_ids: list[int] = self.tokenizer.convert_tokens_to_ids(self.tokens)
+        self.control_ids = self.tokenizer.convert_tokens_to_ids(self.tokens)
         for messages in _PROBES:
             self._check_prompt(messages)
 
