@@ -28,6 +28,8 @@ from ctrlkit.model.guide import Guide
 from ctrlkit.store import hub
 from ctrlkit.store.combining import Source, open_checkpoints
 from ctrlkit.store.manifest import GUIDE, UNTUNED, Manifest
+from ctrlkit.store.output import digest
+from ctrlkit.store.runs import model_digest
 
 llama_cpp = Library("ctrlkit.engines.llama_cpp.opening")
 vllm = Library("ctrlkit.engines.vllm.opening")
@@ -139,6 +141,24 @@ class ControlledModel:
     @property
     def dials(self) -> dict[str, Dial]:
         return {dial.name: dial for dial in self.manifest.dials}
+
+    @property
+    def runs_on(self) -> str:
+        """The engine and its settings, or the local one's device and precision."""
+        if self.engine_name == LOCAL:
+            return f"{self.device}, {str(self.dtype).removeprefix('torch.')}"
+        options = (f"{name}={value}" for name, value in sorted(self.engine_options.items()))
+        weights = self.gguf.name if self.gguf else self._hardware["dtype"]
+        return ", ".join(filter(None, [self.engine_name, weights, *options]))
+
+    @property
+    def digest(self) -> str:
+        """Stands for the weights and dials, so that work is resumed only by the model that began it."""
+        own = model_digest(self.manifest, self.folder)
+        if self.engine_name == LOCAL:
+            return own
+        file = self.gguf and (self.gguf.name, self.gguf.stat().st_size)
+        return digest([own, self.engine_name, file, self.engine_options.get("quantization")])
 
     def load(self) -> "ControlledModel":
         _ = self.engine

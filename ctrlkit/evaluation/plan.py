@@ -29,7 +29,6 @@ from ctrlkit.evaluation.report import Report
 from ctrlkit.evaluation.scoring import ending_metrics, ending_verdicts, score
 from ctrlkit.store.lines import Journal
 from ctrlkit.store.output import digest
-from ctrlkit.store.runs import model_digest
 
 
 class EvaluationPlan:
@@ -90,10 +89,10 @@ class EvaluationPlan:
             "ranges": dict(ranges),
             "ruler_set": ruler_set,
             "reference": getattr(reference, "name", reference),
-            "device": f"{model.device}, {str(model.dtype).removeprefix('torch.')}, {platform.machine()}",
+            "device": f"{model.runs_on}, {platform.machine()}",
             "versions": {name: metadata.version(name) for name in ("ctrlkit", "torch", "transformers")},
             "identity": {
-                "model": model_digest(manifest, model.folder),
+                "model": model.digest,
                 "prompts or targets": digest([case.row.messages, case.controls] for case in self._cases),
                 "options": digest([vars(template), getattr(reference, "name", reference)]),
             },
