@@ -49,9 +49,13 @@ class Live:
         wait_until(lambda: self.http.get("/health").json() == expected)
 
 
-@contextmanager
 def serving(folder, attributes=(), batch_size=32, **settings):
     model = tiny.open_toy(folder, attributes=attributes, batch_size=batch_size, load=False)
+    return serving_model(model, **settings)
+
+
+@contextmanager
+def serving_model(model, **settings):
     server = Server(model, Settings(**{"port": 0, "stall_seconds": 2 * PATIENCE} | settings))
     live, thread = Live(model, server), threading.Thread(target=server.run, daemon=True)
     thread.start()

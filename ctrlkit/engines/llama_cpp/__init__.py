@@ -1,0 +1,1 @@
+"""llama.cpp as a runner under the local decode loop."""
