@@ -1,0 +1,110 @@
+"""How often each engine gives the local engine's greedy text, in float32, in each mode that it has.
+
+python benchmarks/engines.py runs/word_count verbosityctrl-val.jsonl --engines transformers llama.cpp
+"""
+
+import argparse
+import json
+import tempfile
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from common import evaluation_rows, hardware, print_table, save_samples
+from peers import results_of, stock_answers
+
+import ctrlkit
+from ctrlkit import ControlledModel, Request
+from ctrlkit.evaluation.cases import own_cases
+from ctrlkit.export import export_model
+from ctrlkit.model import loading
+
+NAME = "word_count"
+TEMPLATES = {
+    "search": Request(""),
+    # A logits processor can't add to the prompt.
+    "single-pass": Request("", decoding="single-pass", state_target=False, max_tokens=400),
+    "plain": Request("", decoding="plain"),
+    "no dial": Request("", max_tokens=64),
+}
+FLOAT32_CACHE = {"type_k": "f32", "type_v": "f32", "flash_attn": False}
+
+
+def own_texts(model: ControlledModel, requests: list[Request]) -> list[str]:
+    return [result.text for result in results_of(model, requests)]
+
+
+def stock_texts(lm, checkpoint: str, batch_size: int, requests: list[Request]) -> list[str] | None:
+    first, texts = requests[0], []
+    if first.controls and first.decoding != "single-pass":
+        return None
+    for start in range(0, len(requests), batch_size):
+        part = requests[start : start + batch_size]
+        processors = [ctrlkit.logits_processor(checkpoint, [each.controls for each in part])]
+        texts += stock_answers(
+            lm,
+            [each.prompt for each in part],
+            max_new_tokens=first.max_tokens,
+            logits_processor=processors if first.controls else [],
+        )
+    return texts
+
+
+def open_engine(name: str, arguments: argparse.Namespace, local: ControlledModel, scratch: str):
+    """A function from requests to their texts, or to None in a mode that the engine lacks."""
+    checkpoint, size = arguments.checkpoint, arguments.batch_size
+    if name == "transformers":
+        lm = loading.load_base(local.manifest, local.dtype, local.device)
+        lm.generation_config.eos_token_id = sorted(local.vocabulary.stops)
+        return partial(stock_texts, lm, checkpoint, size)
+    options = {"dtype": "float32", "engine_options": arguments.vllm_options}
+    if name == "llama.cpp":
+        file = export_model(checkpoint, Path(scratch, "model.gguf"), to="gguf")
+        options = {"gguf": file, "engine_options": FLOAT32_CACHE}
+    return partial(
+        own_texts, ControlledModel.from_pretrained(checkpoint, engine=name, batch_size=size, **options)
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint", help="a word_count guide")
+    parser.add_argument("file", help="each prompt is asked for the length of its own answer")
+    parser.add_argument("--engines", nargs="+", choices=("transformers", "llama.cpp", "vllm"), required=True)
+    parser.add_argument("--modes", nargs="+", choices=TEMPLATES, default=TEMPLATES)
+    parser.add_argument("--limit", type=int, default=40, help="prompts")
+    parser.add_argument("--longest", type=int, default=200, help="a higher target is lowered to this")
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--vllm-options", type=json.loads, help="as a JSON object")
+    parser.add_argument("--output", type=Path, default=Path("runs/engines"))
+    arguments = parser.parse_args()
+    print(hardware())
+
+    local = ControlledModel.from_pretrained(arguments.checkpoint, dtype="float32")
+    cases = own_cases(evaluation_rows(arguments.file)[: arguments.limit], [local.dials[NAME]], {}, 0)
+    requests = {
+        mode: [
+            replace(
+                TEMPLATES[mode],
+                prompt=case.row.messages,
+                controls={} if mode == "no dial" else {NAME: min(case.controls[NAME], arguments.longest)},
+            )
+            for case in cases
+        ]
+        for mode in arguments.modes
+    }
+    expected, table = {mode: own_texts(local, each) for mode, each in requests.items()}, {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in arguments.engines:
+            answer, table[name] = open_engine(name, arguments, local, scratch), {}
+            for mode, each in requests.items():
+                if (texts := answer(each)) is None:
+                    continue
+                pairs = list(zip(expected[mode], texts, strict=True))
+                table[name][mode] = f"{sum(a == b for a, b in pairs)} of {len(pairs)}"
+                save_samples(arguments.output, f"{name} {mode}", [{"local": a, name: b} for a, b in pairs])
+            print_table(f"{local.manifest.base_model}: the same text as the local engine's", table)
+
+
+if __name__ == "__main__":
+    main()
