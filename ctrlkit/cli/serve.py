@@ -16,6 +16,7 @@ from ctrlkit.store.combining import open_checkpoints
 @click.command(context_settings={"show_default": True})
 @click.argument("folder", metavar="DIR")
 @options.pairs("--set controls", "NAME=VALUE", "A target (50, 40:60 or :100) for requests that name none.")
+@options.option("--cap-max-tokens", bool, "Finish within a request's max_tokens. Needs a token_count dial.")
 @click.option("--host", default=Settings.host, help="Any address but loopback needs an API key.")
 @click.option("--port", default=Settings.port, help="0 takes any free port.")
 @click.option("--api-key", envvar="CTRLKIT_API_KEY", show_envvar=True, help="What clients must send.")
@@ -39,7 +40,7 @@ def serve(folder: str, others: Any, **given: Any) -> None:
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise CtrlkitError("Serving needs the `serve` extra. In ctrlkit's folder: pip install '.[serve]'")
     manifest, path = open_checkpoints([folder, *others])
-    manifest.goals(settings.controls)
+    settings.check(manifest)
     check_engine(manifest, **model_options)
 
     from ctrlkit.serving.server import Server

@@ -1,5 +1,6 @@
 """The body of a chat completion request. Each parameter is honoured or refused by name."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
@@ -9,11 +10,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic_core import from_json
 
 from ctrlkit.controlled import ControlledModel
+from ctrlkit.core.dial import Dial
 from ctrlkit.core.request import Request
 from ctrlkit.decoding.job import Job
 from ctrlkit.errors import CtrlkitError, PluginError
 from ctrlkit.serving.replies import ApiError
-from ctrlkit.serving.settings import Settings
+from ctrlkit.serving.settings import TOKENS, Settings
 
 NEUTRAL: dict[str, list[Any]] = {
     "logit_bias": [{}],
@@ -136,6 +138,8 @@ def make_jobs(parameters: Parameters, model: ControlledModel, settings: Settings
     request = _request(parameters, settings)
     with _blaming("controls"):
         model.manifest.goals(request.controls, request.clamp)
+    if settings.cap_max_tokens:
+        request = _capped(request, model.dials[TOKENS])
     with _blaming("messages"):
         first = model.prepare(request)
     _check_length(len(first.prompt.ids), settings.max_prompt_tokens)
@@ -159,6 +163,19 @@ def _request(parameters: Parameters, settings: Settings) -> Request:
             with _blaming(name):
                 request = replace(request, **{name: value})
     return request
+
+
+def _capped(request: Request, dial: Dial) -> Request:
+    """With `max_tokens` as a cap. Where no cap can be kept, it stays a cut."""
+    if request.max_tokens is None or request.decoding == "plain":
+        return request
+    own = dial.goal(request.controls.get(TOKENS, (None, dial.limits[1])), request.clamp)
+    # The token that ends the answer counts towards `max_tokens`, but not towards the dial.
+    most = min(request.max_tokens - 1, own.upper)
+    if most < max(own.lower, dial.limits[0]):
+        return request
+    target = own.lower if math.isfinite(own.lower) else None, most
+    return replace(request, controls={**request.controls, TOKENS: target}, max_tokens=None)
 
 
 def _check_length(tokens: int, most: int) -> None:

@@ -21,7 +21,7 @@ class Server:
     def __init__(self, model: ControlledModel, settings: Settings | None = None) -> None:
         """Takes the port, and only then loads the weights. Requests are answered once `run` is called."""
         settings = settings or Settings()
-        model.manifest.goals(settings.controls)
+        settings.check(model.manifest)
         self._socket = _listen(settings.host, settings.port)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         self.url = f"http://{host}:{self._socket.getsockname()[1]}"

@@ -6,8 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ctrlkit.attributes.gauge import is_number
+from ctrlkit.attributes.tokens import TokenCount
 from ctrlkit.core.dial import Target
 from ctrlkit.errors import CtrlkitError
+from ctrlkit.store.manifest import Manifest
+
+TOKENS = TokenCount.name
 
 
 def is_loopback(host: str) -> bool:
@@ -34,6 +38,8 @@ class Settings:
     """The targets of a request that has no `controls` of its own."""
     stall_seconds: float = 30.0
     """While one step of decoding has taken longer, the health check fails and requests are refused."""
+    cap_max_tokens: bool = False
+    """Whether a request's `max_tokens` is a cap for the answer to finish within, rather than a cut."""
 
     def __post_init__(self) -> None:
         if self.api_key is None and not is_loopback(self.host):
@@ -51,3 +57,12 @@ class Settings:
             value = getattr(self, name)
             if not isinstance(value, int) or value < least:
                 raise CtrlkitError(f"{name} is {value!r}, but must be a whole number, {least} or more.")
+
+    def check(self, manifest: Manifest) -> None:
+        """That the model has the dials which these settings need."""
+        manifest.goals(self.controls)
+        if self.cap_max_tokens and TOKENS not in (dial.name for dial in manifest.dials):
+            raise CtrlkitError(
+                f"--cap-max-tokens needs a {TOKENS} dial. Run `ctrlkit train --attribute {TOKENS} --model "
+                f"{manifest.tuned_model or manifest.base_model} --output DIR`, then add --with DIR."
+            )
