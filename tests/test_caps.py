@@ -1,11 +1,12 @@
 """A cap is a guarantee, an ending says whether it is complete, and loops are stopped without harm."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import tiny
 
-from ctrlkit import Request
+from ctrlkit import ControlledModel, Request
 from ctrlkit.core.tidiness import is_open
 from ctrlkit.decoding.runaways import runaway_penalties
 
@@ -29,12 +30,23 @@ def test_a_cap_is_never_exceeded_streamed_or_not(guided, model, decoding):
             assert stream.result.achieved["word_count"] <= target[1]
 
 
-def test_the_search_leaves_an_answer_that_fits_alone(guided):
+@pytest.mark.parametrize("kind", ["guided", "model"])
+def test_the_search_leaves_an_answer_that_fits_alone(request, kind):
+    model = request.getfixturevalue(kind)
     for seed in range(20):
-        free = guided.generate("the cat?", temperature=1, seed=seed)
+        free = model.generate("the cat?", temperature=1, seed=seed)
         cap = {"word_count": (None, free.achieved["word_count"])}
-        capped = guided.generate("the cat?", cap, temperature=1, seed=seed)
+        capped = model.generate("the cat?", cap, temperature=1, seed=seed)
         assert (capped.text, capped.tokens_generated) == (free.text, free.tokens_generated)
+
+
+@pytest.mark.parametrize("decoding", ["search", "single-pass"])
+def test_a_cap_below_the_trained_range_holds_when_it_is_clamped(model, decoding):
+    narrow = replace(model.manifest, dials=(replace(model.dials["word_count"], trained=(8, 20)),))
+    result = ControlledModel(narrow, model.folder, device="cpu").generate(
+        "the cat?", {"word_count": ":4"}, clamp=True, decoding=decoding
+    )
+    assert result.controls == {"word_count": [None, 4]} and 1 <= result.achieved["word_count"] <= 4
 
 
 @pytest.mark.parametrize(

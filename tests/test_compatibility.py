@@ -74,7 +74,10 @@ def test_a_released_checkpoint_gives_the_same_greedy_text_in_every_mode(checkpoi
     model = tiny.open_toy(RELEASED / checkpoint)
     rows = [row for row in ANSWERS if row["checkpoint"] == checkpoint]
     results = [model.generate(row["prompt"], row["controls"], decoding=row["decoding"]) for row in rows]
-    assert [row | {"text": result.text} for row, result in zip(rows, results, strict=True)] == rows
+    # That release also penalised repeats with no dial set. Now such text is the model's own in every mode.
+    own = {row["prompt"]: row["text"] for row in rows if not row["controls"] and row["decoding"] == "plain"}
+    expected = [row if row["controls"] else row | {"text": own[row["prompt"]]} for row in rows]
+    assert [row | {"text": result.text} for row, result in zip(rows, results, strict=True)] == expected
 
 
 @pytest.mark.parametrize("module", IMPORTS)

@@ -146,14 +146,22 @@ def test_sampling_follows_the_distribution_and_top_p():
     assert {sample(logits, 1.0, 0.8, rng) for _ in range(200)} == {0, 1}
 
 
-def test_loop_penalties_hit_repeated_phrases_but_spare_full_stops(model):
-    vocabulary = model.vocabulary
-    encode = vocabulary.encoder.encode_text
-    assert list(loop_penalties(encode(" the big old cat. the big old"), vocabulary)) == encode(" cat")
-    assert loop_penalties(encode(" the big old cat. the big old cat"), vocabulary) == {}
-    assert loop_penalties(encode(" the cat and the"), vocabulary) == {}
-    assert list(loop_penalties(encode(" the bird and"), vocabulary)) == encode(" bird")
-    assert loop_penalties(encode("0" * 30), vocabulary)[encode("0")[0]] > 20
+def test_loop_penalties_hit_repeated_phrases_but_spare_full_stops_names_copies_and_code(model):
+    encode = model.vocabulary.encoder.encode_text
+
+    def penalties(text, prompt=""):
+        return loop_penalties(encode(text), text, prompt, model.vocabulary)
+
+    assert list(penalties(" the big old cat. the big old")) == encode(" cat")
+    assert penalties(" the big old cat. the big old cat") == {}
+    assert penalties(" the cat and the") == {}
+    assert list(penalties(" the bird and")) == encode(" bird")
+    assert penalties("0" * 30)[encode("0")[0]] > 20
+    assert penalties(" the big old cat. the big old", "Repeat: the big old cat.") == {}
+    assert penalties("```\n the big old cat\n the big old") == {}
+    assert encode("/")[0] not in penalties(
+        "https://example.com/guides/a\n" * 2 + "https://example.com/guides"
+    )
 
 
 def test_a_failing_measure_harms_only_its_own_request(base, tmp_path):

@@ -80,7 +80,9 @@ class Dial:
             nearest = high if high < least else low
             if self.gauge and self.gauge.bounds == self.bounds and not self.wide:
                 nearest = self.gauge.clamp(nearest)
-            low = high = min(max(nearest, least), most)
+            # A range's far end is a promise, which decoding can keep however low the dial was trained.
+            if low == high or self.direction != (1 if high < least else -1):
+                low = high = min(max(nearest, least), most)
         goal = Goal(self, low, high)
         if self.step and not goal.met(self.snap(goal.middle)):
             raise CtrlkitError(
@@ -144,11 +146,17 @@ class Goal:
         return self.lower if self.dial.direction < 0 else self.upper
 
     @property
+    def is_cap(self) -> bool:
+        """Whether it only limits a count."""
+        return bool(self.dial.direction) and math.isinf(self.near)
+
+    @property
     def reachable(self) -> tuple[float, float]:
         """An open end stands for the end of the trained range."""
         (least, most), (first, last) = self.dial.limits, self.dial.trained
         lower = max(self.lower, least) if math.isfinite(self.lower) else min(first, self.upper)
-        return lower, min(self.upper, most) if math.isfinite(self.upper) else max(last, self.lower)
+        upper = min(self.upper, most) if math.isfinite(self.upper) else max(last, self.lower)
+        return min(lower, self.upper), max(upper, self.lower)
 
     @property
     def middle(self) -> float:

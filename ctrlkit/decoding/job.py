@@ -53,10 +53,16 @@ class Job:
             for d in conditioner.dials
             if d.name == g.dial.name
         }
-        self._values = {name: goal.middle for name, goal in self._tuned.items()}
+        # A tuned dial aims for its range's middle, which would pad a short answer under a cap.
+        self._waiting = {n for n, goal in self._tuned.items() if goal.is_cap and request.decoding != "plain"}
+        self._values = {
+            name: min(max(goal.middle, goal.dial.trained[0]), goal.dial.trained[1])
+            for name, goal in self._tuned.items()
+        }
         guided = [(goal, steerers[goal.dial.name]) for goal in self.goals if goal.dial.name in steerers]
         stated = _statements(request, guided)
-        self.prompt = conditioner.prompt(with_instructions(self.messages, stated), self._values)
+        told = {name: value for name, value in self._values.items() if name not in self._waiting}
+        self.prompt = conditioner.prompt(with_instructions(self.messages, stated), told)
 
         context = min(manifest.context_length, MAX_TOKENS)
         room = context - len(self.prompt.ids)
@@ -78,8 +84,8 @@ class Job:
         measured = [goal for goal in self.goals if goal.dial.gauge]
         if request.decoding == "plain" and conditioner.method != "feedback":
             measured = [goal for goal, _ in guided]
-        # With no dial set, a frozen model's text is its own.
-        mode = "plain" if frozen and not self.goals else request.decoding
+        # With no dial set, a model's text is its own.
+        mode = request.decoding if self.goals else "plain"
         repeats = request.presence_penalty, request.frequency_penalty
         self.policy = Policy(
             vocabulary, steerers, measured, user_text(self.messages), mode, hold_until, stated, repeats
@@ -102,13 +108,18 @@ class Job:
         """The branch's newest token, and the signal that goes with it."""
         end = branch.end
         signal = self.conditioner.silence(1)[0] if branch.tokens else self.prompt.signal[-1].copy()
-        pairs = zip(self.policy.goals, end.values, strict=True)
-        told = {} if end.reasoning else self._tuned
         gaps = {
-            g.dial.name: told[g.dial.name].gap(v, end.sentence_ended) for g, v in pairs if g.dial.name in told
+            goal.dial.name: tuned.gap(value, end.sentence_ended)
+            for goal, value in zip(self.policy.goals, end.values, strict=True)
+            if (tuned := self._tuned.get(goal.dial.name)) and self._feeds_back(tuned, value, branch)
         }
         self.conditioner.add_feedback(signal, self._values, gaps)
         return (branch.tokens or self.prompt.ids)[-1], signal
+
+    def _feeds_back(self, goal: Goal, value: float | None, branch: Branch) -> bool:
+        if goal.dial.name not in self._waiting:
+            return not branch.end.reasoning
+        return not branch.unguided and value is not None and (value - goal.middle) * goal.dial.direction >= 0
 
     def choose(self, branch: Branch, logits: Tensor, shortlist: Shortlist) -> int:
         """The next token, from logits that the policy has edited."""

@@ -145,11 +145,11 @@ class Policy:
 
     def penalties(self, draft: Draft) -> dict[int, float]:
         penalties: dict[int, float] = {}
-        if self.restrains and self.guided:
+        if self.restrains and (self.guided or draft.unguided):
             pressed = self._leans or self.holds_back_end(draft)
             penalties = runaway_penalties(draft.tokens, draft.end.raw, self._prompt, self.vocabulary, pressed)
         elif self.restrains:
-            penalties = loop_penalties(draft.tokens, self.vocabulary)
+            penalties = loop_penalties(draft.tokens, draft.end.raw, self._prompt, self.vocabulary)
         if self._presence or self._frequency:
             for token, count in Counter(draft.tokens[len(draft.tokens) - draft.end.length :]).items():
                 penalties[token] = penalties.get(token, 0.0) + self._presence + count * self._frequency

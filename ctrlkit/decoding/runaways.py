@@ -15,6 +15,7 @@ _PENALTY = 0.8
 _STUCK = 24
 """A short pattern that has gone on for this many tokens is a loop, whatever it is made of."""
 _LONGEST_PATTERN = 6
+_LONGEST_ADDRESS = 256
 
 
 def runaway_penalties(
@@ -46,16 +47,18 @@ def runaway_penalties(
         return {stuck[0]: _PENALTY * max(stuck[1], _STUCK)}
     penalties = {}
     for token, lengths in repeats.items():
-        word, phrase = (
-            vocabulary.text(token),
-            vocabulary.encoder.decode([*tokens[-min(max(lengths), _FREE_REPEAT) :], token]),
-        )
-        in_a_name = word[1:2].isupper() and text.rpartition(" ")[2].istitle() and text[-1:].isalpha()
-        copied = prompt.count(phrase.strip()) >= max(1, len(lengths) - (not pressed))
+        phrase = [*tokens[-min(max(lengths), _FREE_REPEAT) :], token]
+        spared = is_spared(phrase, max(1, len(lengths) - (not pressed)), text, prompt, vocabulary)
         # Inside a word or an address there is no other way to go on, unless the repeat is very long.
-        avoidable = vocabulary.starts_word(token) or (
-            pressed and sum(lengths) >= 2 * _STUCK and "://" not in text.rpartition(" ")[2]
-        )
-        if avoidable and not (laid_out or in_a_name or copied):
+        avoidable = vocabulary.starts_word(token) or (pressed and sum(lengths) >= 2 * _STUCK)
+        if avoidable and not (laid_out or spared):
             penalties[token] = _PENALTY * sum(length - free for length in lengths)
     return penalties
+
+
+def is_spared(phrase: Sequence[int], uses: int, text: str, prompt: str, vocabulary: Vocabulary) -> bool:
+    """Whether a phrase ends inside a name or an address, or the prompt holds it `uses` times."""
+    word, following = text[-_LONGEST_ADDRESS:].rpartition(" ")[2], vocabulary.text(phrase[-1])
+    in_a_name = following[1:2].isupper() and word.istitle() and word[-1:].isalpha()
+    in_an_address = "://" in word + following and not following[:1].isspace()
+    return in_a_name or in_an_address or prompt.count(vocabulary.encoder.decode(phrase).strip()) >= uses

@@ -5,7 +5,6 @@ resumed once the engine has run each of them to its next pause.
 """
 
 import itertools
-import math
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -61,7 +60,7 @@ class Search:
         if not self._job.searches:
             yield [trunk]
             return trunk
-        if self._policy.guided and all(g.dial.direction and math.isinf(g.near) for g in self._policy.goals):
+        if all(goal.is_cap for goal in self._policy.goals):
             # Under caps alone, the model goes first. It is steered only from the sentence that didn't fit.
             trunk.unguided = trunk.pause_past_target = True
             yield [trunk]

@@ -17,7 +17,7 @@ _TAIL = 48
 def statement(goal: Goal) -> str | None:
     """None for a cap, since an answer that fits is to be left as it is."""
     dial, near, far = goal.dial, goal.near, goal.far
-    if dial.direction and math.isinf(near):
+    if goal.is_cap:
         return None
     value = (
         near * (1 + _PAST_THE_LEAST * dial.direction) if dial.direction and math.isinf(far) else goal.middle
