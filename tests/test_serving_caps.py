@@ -44,6 +44,7 @@ def test_an_answer_that_fits_is_left_alone(create):
     for most in (400, 10**6):
         capped = create(max_tokens=most, extra_body={"controls": {"word_count": 6}})
         assert capped.choices[0].message.content == free.choices[0].message.content
+        assert capped.controls.get("token_count") == ([None, 399] if most == 400 else None)
 
 
 @pytest.mark.parametrize(

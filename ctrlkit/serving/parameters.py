@@ -169,12 +169,12 @@ def _capped(request: Request, dial: Dial) -> Request:
     """With `max_tokens` as a cap. Where no cap can be kept, it stays a cut."""
     if request.max_tokens is None or request.decoding == "plain":
         return request
-    own = dial.goal(request.controls.get(TOKENS, (None, dial.limits[1])), request.clamp)
     # The token that ends the answer counts towards `max_tokens`, but not towards the dial.
-    most = min(request.max_tokens - 1, own.upper)
-    if most < max(own.lower, dial.limits[0]):
+    room, (least, most) = request.max_tokens - 1, dial.limits
+    own = dial.goal(request.controls.get(TOKENS, (None, most)), request.clamp)
+    if not max(own.lower, least) <= room <= most:
         return request
-    target = own.lower if math.isfinite(own.lower) else None, most
+    target = own.lower if math.isfinite(own.lower) else None, min(room, own.upper)
     return replace(request, controls={**request.controls, TOKENS: target}, max_tokens=None)
 
 
