@@ -19,7 +19,7 @@ from ctrlkit.errors import at_row, explaining
 from ctrlkit.store.lines import DELIMITERS, Journal, cell, read_lines, write_lines, write_table
 from ctrlkit.store.manifest import Manifest
 from ctrlkit.store.output import FILE, Identity, Output, digest
-from ctrlkit.store.runs import model_digest, model_inputs
+from ctrlkit.store.runs import model_inputs
 
 if TYPE_CHECKING:
     from ctrlkit.controlled import ControlledModel
@@ -76,7 +76,7 @@ class Batch:
         identity = {
             "prompts or targets": _asked(map(_flat, asked)),
             "options": digest(map(vars, self._requests)),
-            "model": model_digest(model.manifest, model.folder),
+            "model": model.digest,
         }
         with output.claimed(identity) as finished:
             if finished:
