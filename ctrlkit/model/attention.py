@@ -14,10 +14,13 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from ctrlkit.model.device_map import input_device
+from ctrlkit.model.transfer import send
 
 NAME = "ctrlkit"
 _SHORT = 512
 """Up to this many tokens, a whole matrix of attention scores is small enough to keep."""
+_TOGETHER = 2048
+"""Up to this many, a GPU masks the pairs of different sequences sooner than it launches a kernel for each."""
 
 
 def supports_layouts(lm: Any) -> bool:
@@ -41,7 +44,7 @@ def _decodes_alike(lm: Any) -> bool:
     expected = lm(input_ids=ids, use_cache=False).logits[0, -1].float()
     lm.set_attn_implementation(NAME)
     try:
-        lm(input_ids=ids, position_ids=places[None], use_cache=False, layout=Packed([8], 0, [memory]))
+        lm(input_ids=ids, position_ids=places[None], use_cache=False, layout=Packed([8], 0, memory))
         cache = {
             layer: (keys[None].clone(), values[None].clone()) for layer, (keys, values) in memory.items()
         }
@@ -72,7 +75,7 @@ AttentionInterface.register(NAME, _attend)
 
 Scoring = dict[str, Any]
 Memory = dict[int, tuple[Tensor, Tensor]]
-"""One sequence's keys and values by layer, each (heads, tokens, width)."""
+"""Keys and values by layer, each (..., heads, tokens, width)."""
 
 
 @dataclass
@@ -81,8 +84,8 @@ class Packed:
 
     lengths: Sequence[int]
     shared: int = 0
-    memories: list[Memory] | None = None
-    """If given, one for each sequence, to be filled with its keys and values."""
+    memory: Memory | None = None
+    """If given, it is filled with the whole row's keys and values."""
     _masks: dict[tuple[Any, ...], Tensor] = field(default_factory=dict)
 
     @classmethod
@@ -103,15 +106,21 @@ class Packed:
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, settings: Scoring
     ) -> Tensor:  # (1, heads, tokens, width) -> (1, tokens, heads, width)
+        if self.memory is not None:
+            self.memory[layer] = key[0].contiguous(), value[0].contiguous()
         sizes = [self.shared, *self.lengths]
+        if not query.is_cpu:
+            # Of the GPU's fused kernels, the one that takes a mask or float32 can't share keys between heads.
+            key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
+            if len(self.lengths) > 1 and sum(sizes) <= _TOGETHER:
+                mask = self._whole_mask(query, window)
+                return scaled_dot_product_attention(query, key, value, mask, **settings).transpose(1, 2)
         queries, keys, values = (tensor.split(sizes, dim=2) for tensor in (query, key, value))
         outputs = []
         for index in range(0 if self.shared else 1, len(sizes)):
             q, k, v = queries[index], keys[index], values[index]
             if index and self.shared:
                 k, v = torch.cat([keys[0], k], dim=2), torch.cat([values[0], v], dim=2)
-            if index and self.memories is not None:
-                self.memories[index - 1][layer] = k[0].contiguous(), v[0].contiguous()
             outputs.append(self._attend_one(q, k, v, window, settings).transpose(1, 2))
         return torch.cat(outputs, dim=1)
 
@@ -123,13 +132,20 @@ class Packed:
             scale = settings["scale"] or width**-0.5
             scores = torch.baddbmm(mask, q.reshape(groups, -1, width), k[0].mT, alpha=scale)
             return (scores.softmax(-1) @ v[0]).view(1, heads, new, -1)
-        if not q.is_cpu:
-            # Of the GPU's fused kernels, the one that takes a mask or float32 can't share keys between heads.
-            k, v = (each.repeat_interleave(heads // groups, dim=1) for each in (k, v))
         settings = settings | {"enable_gqa": q.is_cpu}
         if new == seen and (window is None or seen <= window):
             return scaled_dot_product_attention(q, k, v, is_causal=True, **settings)
         return scaled_dot_product_attention(q, k, v, self._mask(q, seen, window), **settings)
+
+    def _whole_mask(self, query: Tensor, window: int | None) -> Tensor:
+        if (key := (window, query.device)) not in self._masks:
+            owners = torch.arange(len(self.lengths) + 1).repeat_interleave(
+                torch.tensor([self.shared, *self.lengths])
+            )
+            owners, positions = send(torch.stack([owners, self.positions()[0]]), query.device)
+            visible = _within(positions[:, None] - positions, window)
+            self._masks[key] = additive(visible & ((owners[:, None] == owners) | (owners == 0)), query.dtype)
+        return self._masks[key]
 
     def _mask(self, query: Tensor, seen: int, window: int | None, repeats: int = 1) -> Tensor:
         new = query.shape[2]
@@ -165,8 +181,7 @@ class Stepped:
         return self._read(query, keys, values, window, settings)
 
     def _visible(self, window: int | None, columns: int) -> Tensor:  # (batch, columns)
-        age = self.positions[:, None] - torch.arange(columns, device=self.positions.device)
-        return (age >= 0) & (age < window) if window else age >= 0
+        return _within(self.positions[:, None] - torch.arange(columns, device=self.positions.device), window)
 
     def _read(
         self, query: Tensor, keys: Tensor, values: Tensor, window: int | None, settings: Scoring
@@ -187,6 +202,10 @@ class Stepped:
 
 
 Layout = Packed | Stepped
+
+
+def _within(ages: Tensor, window: int | None) -> Tensor:
+    return (ages >= 0) & (ages < window) if window else ages >= 0
 
 
 def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,6 +11,7 @@ from ctrlkit.errors import CtrlkitError
 from ctrlkit.model.attention import Layout
 from ctrlkit.model.controls import Controls
 from ctrlkit.model.device_map import input_device
+from ctrlkit.model.transfer import send
 
 EMBEDDING, HEAD = -1, -2
 """Sites where feedback is added. Any other site is the index of a layer, and means that layer's input."""
@@ -80,8 +81,8 @@ class Network(nn.Module):
         return self(ids, signal, keep, position_ids=positions, use_cache=False, layout=layout).logits
 
     def read(self, ids: Tensor, signal: Tensor, positions: Tensor, layout: Layout) -> None:
-        """Only fills the layout's memories."""
-        self.logits(ids, signal, positions, layout, torch.tensor([-1]))
+        """Only fills the layout's memory."""
+        self.logits(ids, signal, positions, layout, send([-1], self.device))
 
     def _pick_positions(self, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         if self._keep is None:

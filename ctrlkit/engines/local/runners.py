@@ -1,17 +1,18 @@
 """Runners hold the cache of the rows being decoded, and run the network over them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from ctrlkit.engines.local.cache import Cache, Segment, segments
 from ctrlkit.engines.local.lean import LeanNetwork
-from ctrlkit.engines.local.lookups import PAGE, LookedUp
-from ctrlkit.model.attention import Memory, Packed, Stepped
+from ctrlkit.engines.local.lookups import LookedUp
+from ctrlkit.model.attention import Packed, Stepped
 from ctrlkit.model.conditioning import Signal, Tokens
 from ctrlkit.model.network import Network
+from ctrlkit.model.transfer import send
 
 
 class Runner(Protocol):
@@ -82,110 +83,50 @@ class PlainRunner:
         )
 
 
-class _Segment(NamedTuple):
-    """The cache from `start` on. What came before is shared, so a candidate costs only its own tokens."""
-
-    layers: Memory
-    start: int = 0
-    earlier: "_Segment | None" = None
-
-
 class BatchRunner:
     """Rows of any lengths in one preallocated cache, with no padding tokens and no copying between steps."""
 
     def __init__(self, network: Network | LeanNetwork) -> None:
-        self._network = network
-        self._device = network.device
-        self._looks_up = self._device.type == "cpu"
-        self._lengths: list[int] = []
-        self._origins: list[tuple[int, _Segment]] = []
-        self._cache: Memory = {}
-        self._shape = (0, 0)
+        self._network, self._device = network, network.device
+        self._layout = LookedUp if self._device.type == "cpu" else Stepped
+        self._cache = Cache(transposed=self._layout is LookedUp)
 
-    def remember(self, sequences: Sequence[Tokens]) -> list[_Segment]:
-        memories: list[Memory] = [{} for _ in sequences]
-        self._network.read(*self._pack(sequences, memories))
-        return [_Segment(memory) for memory in memories]
+    @property
+    def _lengths(self) -> list[int]:
+        return self._cache.lengths
+
+    def remember(self, sequences: Sequence[Tokens]) -> list[Segment]:
+        ids, signal, positions, layout = self._pack(sequences)
+        layout.memory = {}
+        self._network.read(ids, signal, positions, layout)
+        return segments(layout.memory, layout.shared, layout.lengths)
 
     def next_logits(self, sequences: Sequence[Tokens]) -> Tensor:
-        ids, signal, positions, layout = self._pack(sequences, None)
-        ends = torch.tensor(layout.lengths, device=self._device).cumsum(0) + layout.shared - 1
+        ids, signal, positions, layout = self._pack(sequences)
+        ends = send(torch.tensor(layout.lengths).cumsum(0) + layout.shared - 1, self._device)
         return self._network.logits(ids, signal, positions, layout, ends)[0]
 
-    def add(self, memory: _Segment, length: int) -> None:
-        row = len(self._lengths)
-        self._reserve(row + 1, max([length, *self._lengths]) + 1, memory.layers)
-        segment: _Segment | None = memory
-        end = length
-        while segment:
-            if segment.start < end:
-                for layer, pair in segment.layers.items():
-                    for cached, remembered in zip(self._cache[layer], pair, strict=True):
-                        cached[row, :, segment.start : end] = remembered[:, : end - segment.start]
-                end = segment.start
-            segment = segment.earlier
-        self._lengths.append(length)
-        self._origins.append((length, memory))
+    def add(self, memory: Segment, length: int) -> None:
+        self._cache.add(memory, length)
 
-    def remove(self, row: int, remember: bool) -> _Segment:
-        length, last = self._lengths[row], len(self._lengths) - 1
-        segment = _Segment({}, *self._origins[row])
-        for layer, (keys, values) in self._cache.items():
-            if remember:
-                own = row, slice(None), slice(segment.start, length)
-                segment.layers[layer] = keys[own].clone(), values[own].clone()
-            if row != last:
-                for cached in (keys, values):
-                    cached[row, :, : self._lengths[last]] = cached[last, :, : self._lengths[last]]
-        self._lengths[row], self._origins[row] = self._lengths[last], self._origins[last]
-        del self._lengths[last], self._origins[last]
-        return segment
+    def remove(self, row: int, remember: bool) -> Segment:
+        return self._cache.remove(row, remember)
 
     def clear(self) -> None:
-        self._lengths, self._origins, self._cache, self._shape = [], [], {}, (0, 0)
+        self._cache.clear()
 
     def step(self, tokens: Sequence[int], signal: Signal) -> Tensor:
-        rows, longest = len(self._lengths), max(self._lengths) + 1
-        self._reserve(rows, longest, self._cache)
-        positions = torch.tensor(self._lengths, device=self._device)
-        logits = self._network.logits(
-            torch.tensor(tokens, device=self._device)[:, None],
-            torch.from_numpy(signal).to(self._device)[:, None],
-            positions[:, None],
-            (LookedUp if self._looks_up else Stepped)(self._cache, positions, longest),
-        )[:, 0]
-        self._lengths = [length + 1 for length in self._lengths]
-        return logits
+        positions = self._cache.advance()
+        ids, places = send([tokens, positions], self._device)
+        return self._step(ids, send(signal, self._device), places, max(positions) + 1)
 
-    def _pack(
-        self, sequences: Sequence[Tokens], memories: list[Memory] | None
-    ) -> tuple[Tensor, Tensor, Tensor, Packed]:
+    def _step(self, tokens: Tensor, signal: Tensor, positions: Tensor, longest: int) -> Tensor:
+        layout = self._layout(self._cache.layers, positions, longest)
+        return self._network.logits(tokens[:, None], signal[:, None], positions[:, None], layout)[:, 0]
+
+    def _pack(self, sequences: Sequence[Tokens]) -> tuple[Tensor, Tensor, Tensor, Packed]:
         layout = Packed.of([each.ids for each in sequences], min(each.silent for each in sequences))
-        layout.memories = memories
         ids = layout.pack([torch.tensor(each.ids) for each in sequences])
         signal = layout.pack([torch.from_numpy(each.signal) for each in sequences])
-        return ids.to(self._device), signal.to(self._device), layout.positions().to(self._device), layout
-
-    def _reserve(self, rows: int, length: int, like: Memory) -> None:
-        if rows <= self._shape[0] and length <= self._shape[1]:
-            return
-        # Sized by present need alone, so one long prompt doesn't leave every later row that wide.
-        self._shape = 1 << (rows - 1).bit_length(), (length * 5 // 4 // PAGE + 2) * PAGE
-        used_rows, used = len(self._lengths), max(self._lengths, default=0)
-        for layer, pair in list(like.items()):
-            keys, values = (
-                _zeros(t, (self._shape[0], t.shape[-3], self._shape[1], t.shape[-1])) for t in pair
-            )
-            if self._looks_up:
-                keys = keys.view(keys.mT.shape).mT
-            if used_rows:
-                for new, old in zip((keys, values), self._cache[layer], strict=True):
-                    new[:used_rows, :, :used] = old[:used_rows, :, :used]
-            self._cache[layer] = keys, values
-
-
-def _zeros(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if not like.is_cpu:
-        return like.new_zeros(shape)
-    # NumPy asks the system for zeroed pages, so the part of a cache that is never reached costs nothing.
-    return torch.from_numpy(np.zeros(shape, dtype=f"i{like.element_size()}")).view(like.dtype)
+        device = self._device
+        return send(ids, device), send(signal, device), send(layout.positions(), device), layout
