@@ -10,7 +10,7 @@ from ctrlkit import ControlledModel, CtrlkitError, Request
 from ctrlkit.core.request import MODES
 from ctrlkit.decoding.job import Job
 from ctrlkit.decoding.loops import loop_penalties
-from ctrlkit.decoding.sampling import sample
+from ctrlkit.decoding.sampling import Draw, sample
 from ctrlkit.engines.local.kernels import PackedLinear
 from ctrlkit.engines.local.lean import LeanNetwork
 from ctrlkit.model import loading
@@ -141,9 +141,12 @@ def test_seeds_repeat_and_their_absence_does_not(model):
 
 def test_sampling_follows_the_distribution_and_top_p():
     logits, rng = torch.tensor([0.6, 0.3, 0.1, 0.0]).log(), random.Random(0)
-    draws = [sample(logits, 1.0, 1.0, rng) for _ in range(2000)]
+    draws = sample(logits.expand(2000, -1), [Draw(1.0, 1.0, rng)] * 2000)
     assert [draws.count(token) / 2000 for token in range(4)] == pytest.approx([0.6, 0.3, 0.1, 0], abs=0.04)
-    assert {sample(logits, 1.0, 0.8, rng) for _ in range(200)} == {0, 1}
+    mixed = sample(
+        logits.expand(600, -1), [Draw(1.0, 0.8, rng), Draw(0, 1.0, rng), Draw(1.0, 0.5, rng)] * 200
+    )
+    assert [set(mixed[first::3]) for first in range(3)] == [{0, 1}, {None}, {0}]
 
 
 def test_loop_penalties_hit_repeated_phrases_but_spare_full_stops_names_copies_and_code(model):
@@ -219,7 +222,7 @@ def test_rounding_does_not_change_a_sampled_token():
     generator = torch.Generator().manual_seed(0)
     logits, noise = torch.randn(2, 50_000, generator=generator)
     draws = [
-        [sample(each, 1.0, 1.0, random.Random(seed)) for seed in range(200)]
+        [sample(each[None], [Draw(1.0, 1.0, random.Random(seed))])[0] for seed in range(200)]
         for each in (logits, logits + 1e-3 * noise)
     ]
     assert draws[0] == draws[1] and len(set(draws[0])) > 190 and max(draws[0]) > 45_000

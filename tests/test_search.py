@@ -30,7 +30,7 @@ def drive(job, next_logits, likelihood):
                 while going:
                     logits = next_logits(branch)[None]
                     [shortlist] = edit_logits(logits, [(job.policy, branch)])
-                    going = job.append(branch, job.choose(branch, logits[0], shortlist))
+                    going = job.append(branch, job.choose(branch, None, shortlist))
     except StopIteration as stop:
         return stop.value, rounds
 

@@ -4,8 +4,6 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from torch import Tensor
-
 from ctrlkit.attributes.sentences import without_reasoning
 from ctrlkit.core.dial import Goal
 from ctrlkit.core.messages import as_messages, user_text
@@ -13,7 +11,7 @@ from ctrlkit.core.request import Request, Result
 from ctrlkit.decoding.branch import Branch
 from ctrlkit.decoding.caps import is_whole, last_word
 from ctrlkit.decoding.policy import Policy, Shortlist
-from ctrlkit.decoding.sampling import sample, sample_shortlist
+from ctrlkit.decoding.sampling import Draw, sample_shortlist
 from ctrlkit.decoding.statement import statement
 from ctrlkit.decoding.steering import Steerer
 from ctrlkit.decoding.stop_strings import before_stop, without_begun_stop
@@ -121,10 +119,13 @@ class Job:
             return not branch.end.reasoning
         return not branch.unguided and value is not None and (value - goal.middle) * goal.dial.direction >= 0
 
-    def choose(self, branch: Branch, logits: Tensor, shortlist: Shortlist) -> int:
-        """The next token, from logits that the policy has edited."""
-        if self.request.temperature:
-            token = sample(logits, self.request.temperature, self.request.top_p, branch.rng)
+    def draw(self, branch: Branch) -> Draw:
+        return Draw(self.request.temperature, self.request.top_p, branch.rng)
+
+    def choose(self, branch: Branch, drawn: int | None, shortlist: Shortlist) -> int:
+        """The next token. `drawn` was sampled from the logits that the policy edited."""
+        if drawn is not None:
+            token = drawn
         elif branch.temperature:
             token = sample_shortlist(shortlist, branch.temperature, branch.rng)
         else:

@@ -14,6 +14,7 @@ from ctrlkit.decoding.branch import Branch
 from ctrlkit.decoding.editing import edit_logits
 from ctrlkit.decoding.job import Job
 from ctrlkit.decoding.policy import Shortlist
+from ctrlkit.decoding.sampling import sample
 from ctrlkit.decoding.search import Search
 from ctrlkit.engines.base import SharedEngine, Task
 from ctrlkit.engines.local import schedule
@@ -140,10 +141,11 @@ class LocalEngine(SharedEngine):
             task.length = max(task.length, _length(task, branch) + 2)
         logits = self._runner.step(tokens, np.stack(signals)).float()
         shortlists = self.edit(logits, [(task.job.policy, branch) for task, branch in self._rows])
+        drawn = sample(logits, [task.job.draw(branch) for task, branch in self._rows])
         paused = []
         for row in reversed(range(len(self._rows))):
             task, branch = self._rows[row]
-            if not self._extend(task.job, branch, logits[row], shortlists[row]):
+            if not self._extend(task.job, branch, drawn[row], shortlists[row]):
                 self._remove_row(row, remember=task.job.searches)
                 paused.append(task)
         for task in paused:
@@ -156,13 +158,15 @@ class LocalEngine(SharedEngine):
         self._rows.pop()
         return task, branch
 
-    def _extend(self, job: Job, branch: Branch, logits: Tensor, shortlist: Shortlist | CtrlkitError) -> bool:
+    def _extend(
+        self, job: Job, branch: Branch, drawn: int | None, shortlist: Shortlist | CtrlkitError
+    ) -> bool:
         if job.cancelled or job.outcome:
             return False
         try:
             if isinstance(shortlist, CtrlkitError):
                 raise shortlist
-            return job.append(branch, job.choose(branch, logits, shortlist))
+            return job.append(branch, job.choose(branch, drawn, shortlist))
         except Exception as error:
             job.outcome = error
             return False
