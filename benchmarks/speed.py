@@ -9,6 +9,7 @@ import resource
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
@@ -20,6 +21,9 @@ from ctrlkit import ControlledModel, Request
 from ctrlkit.core.messages import user_text
 from ctrlkit.data.starter_set import held_out_rows, starter_rows
 from ctrlkit.model import loading
+
+System = Callable[[list[str], int], int]
+"""Answers prompts with up to some number of tokens each, and returns how many it made."""
 
 
 class Clock(TrainerCallback):
@@ -104,58 +108,67 @@ def training(model: ControlledModel, steps: int, batch: int) -> None:
     print_table(f"Training: {len(rows)} rows, {tokens:,} tokens, batches of {batch}, LoRA of rank 16", table)
 
 
-def decoding(checkpoint: str, length: int, repeats: int, peer_dtypes: list[str]) -> None:
-    """Whole calls, prompts included. Rows run to about `length` tokens, so all sides do the same work."""
-    prompts = [f"{user_text(row.messages)} Answer at length." for row in held_out_rows()]
-    ours = {
-        dtype: ControlledModel.from_pretrained(checkpoint, dtype=dtype) for dtype in ("float32", "bfloat16")
-    }
-    model = ours["float32"]
-    tokenizer = loading.load_tokenizer(model.manifest.base_model)
+def long_prompts() -> list[str]:
+    return [f"{user_text(row.messages)} Answer at length." for row in held_out_rows()]
+
+
+def ours(model: ControlledModel, dial: bool = True, **options) -> System:
+    def run(prompts: list[str], tokens: int) -> int:
+        # About as many words as fit, so that the guide steers over the last part of each answer.
+        controls = {"word_count": round(0.85 * tokens)} if dial else {}
+        settings = {"decoding": "single-pass", "max_tokens": tokens, "state_target": False} | options
+        return sum(result.tokens_generated for result in model.generate_batch(prompts, controls, **settings))
+
+    return run
+
+
+def peer(lm) -> System:
+    tokenizer = loading.load_tokenizer(lm.name_or_path)
     tokenizer.padding_side = "left"
-    # About as many words as fit, so that the guide steers over the last part of each answer.
-    controls = {"word_count": round(0.85 * length)}
 
-    def run_ours(each: ControlledModel, batch: list[str], tokens: int) -> int:
-        results = each.generate_batch(
-            batch, controls, decoding="single-pass", max_tokens=tokens, state_target=False
-        )
-        return sum(result.tokens_generated for result in results)
-
-    def run_peer(lm, batch: list[str], tokens: int) -> int:
-        chats = [[{"role": "user", "content": prompt}] for prompt in batch]
+    def run(prompts: list[str], tokens: int) -> int:
+        chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         inputs = tokenizer.apply_chat_template(
             chats, add_generation_prompt=True, padding=True, return_tensors="pt"
         )
         lm.generate(
             **inputs.to(lm.device), do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens
         ).tolist()
-        return tokens * len(batch)
+        return tokens * len(prompts)
 
-    def run_free(each: ControlledModel, batch: list[str], tokens: int) -> int:
-        results = each.generate_batch(batch, max_tokens=tokens)
-        return sum(result.tokens_generated for result in results)
+    return run
 
-    systems = {f"ctrlkit, {dtype}": (run_ours, each) for dtype, each in ours.items()}
-    systems["ctrlkit, float32, no dial"] = run_free, model
-    for dtype in peer_dtypes:
-        lm = loading.load_lm(model.manifest.base_model, None, loading.DTYPES[dtype], model.device)
-        systems[f"`generate`, {dtype}"] = run_peer, lm
-    for run, each in systems.values():
-        run(each, prompts[:1], 8)
 
+def compare(
+    systems: dict[str, System], prompts: list[str], sizes: list[int], length: int, repeats: int
+) -> None:
+    """Whole calls, prompts included. Rows run to about `length` tokens, so all sides do the same work."""
     table: dict[str, dict[str, str]] = {name: {} for name in systems}
-    for size in (1, 4, 32):
+    for size in sizes:
+        for run in systems.values():
+            run([prompts[-1 - i % len(prompts)] for i in range(size)], 8)
         rates: dict[str, list[float]] = {name: [] for name in systems}
         for repeat in range(repeats):
-            for name, (run, each) in systems.items():
+            batch = [prompts[(repeat + i) % len(prompts)] for i in range(size)]
+            for name, run in systems.items():
                 start = time.perf_counter()
-                rates[name].append(
-                    run(each, prompts[repeat : repeat + size], length) / (time.perf_counter() - start)
-                )
+                rates[name].append(run(batch, length) / (time.perf_counter() - start))
         for name in systems:
-            table[name][f"Batch {size}"] = f"{statistics.median(rates[name]):.0f}"
+            table[name][f"Batch {size}"] = f"{statistics.median(rates[name]):,.0f}"
     print_table(f"Decoding, tokens/s: {length} tokens a row, median of {repeats}", table)
+
+
+def decoding(checkpoint: str, length: int, repeats: int, dtypes: list[str]) -> None:
+    models = {
+        dtype: ControlledModel.from_pretrained(checkpoint, dtype=dtype) for dtype in {"float32", *dtypes}
+    }
+    model, prompts = models["float32"], long_prompts()
+    systems = {f"ctrlkit, {dtype}": ours(each) for dtype, each in sorted(models.items())}
+    systems["ctrlkit, float32, no dial"] = ours(model, dial=False)
+    for dtype in dtypes:
+        lm = loading.load_lm(model.manifest.base_model, None, loading.DTYPES[dtype], model.device)
+        systems[f"`generate`, {dtype}"] = peer(lm)
+    compare(systems, prompts, [1, 4, 32], length, repeats)
 
     requests = [Request(prompt, {"word_count": 40}, "single-pass", max_tokens=64) for prompt in prompts[:8]]
     plain = ControlledModel.from_pretrained(checkpoint, dtype="float32", fast=False)
@@ -171,7 +184,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peer-dtypes", nargs="+", default=["float32", "bfloat16"])
+    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     arguments = parser.parse_args()
     print(hardware())
     if arguments.only != "decoding":
@@ -181,7 +194,7 @@ def main() -> None:
             arguments.batch,
         )
     if arguments.only != "training":
-        decoding(arguments.checkpoint, arguments.tokens, arguments.repeats, arguments.peer_dtypes)
+        decoding(arguments.checkpoint, arguments.tokens, arguments.repeats, arguments.dtypes)
 
 
 if __name__ == "__main__":

@@ -263,7 +263,8 @@ def test_reasoning_is_not_part_of_the_answer():
 def test_the_quick_path_for_plain_words_agrees_with_nltk():
     rng, (sentences, words) = random.Random(0), counts._tokenizers()
     pieces = ["a", "the", "Cannot", "wanna", "is", "Mr", "U", "s", " ", " ", "  ", "\n", ",", ", ", ".", ". "]
-    for _ in range(3000):
+    pieces += ["7", "42", "-", "'s", "*", "**", "#", "(", ")", ":", ";", "!", "?", "cat", " dog", " The"]
+    for _ in range(6000):
         text = "".join(rng.choices(pieces, k=rng.randint(1, 8)))
         tokens = [token for sentence in sentences.tokenize(text) for token in words.tokenize(sentence)]
         assert counts._nltk_count(text) == sum(token not in string.punctuation for token in tokens), text

@@ -19,9 +19,11 @@ _WORD = re.compile(
     rf"\S{{1,32}}?(?:(?<=[{MARKS.replace('.', '')}])[{MARKS}{re.escape(CLOSERS)}]*|(?!\S))|\S{{32}}"
 )
 # Most of the pieces of a growing text are a word or two, which NLTK's many rules would leave as they are.
-_PLAIN_WORDS = re.compile(r"(?:\s*+[A-Za-z]++(?:,(?=\s|$))?)*+\.?\s*")
+_PLAIN_WORD = re.compile(r"[A-Za-z0-9]++(?:-[A-Za-z0-9]++)*+")
+_PLAIN_WORDS = re.compile(
+    rf"(?:\s*+(?:[*#(]*+{_PLAIN_WORD.pattern}(?:'s,?|[*)]*+[,.;:!?]?[*)]*+)|-|[*#]++)(?!\S))*+\s*"
+)
 _SPLIT_BY_NLTK = re.compile(r"cannot|gimme|gonna|gotta|lemme|wanna", re.IGNORECASE)
-_LETTERS = re.compile(r"[A-Za-z]+")
 _Progress = tuple[int, int, bool]
 """The characters read, the sentences begun, and whether the last one is still open."""
 
@@ -39,7 +41,10 @@ class Count(BaseAttribute):
 
     def measure_incremental(self, text: str, state: tuple[int, int] | None) -> tuple[int, tuple[int, int]]:
         start, settled = state or (0, 0)
-        if seam := max((found.start() for found in self.seam.finditer(text, start + 1)), default=0):
+        seam = 0
+        for found in self.seam.finditer(text, start + 1):
+            seam = found.start()
+        if seam:
             start, settled = seam, settled + self.measure(text[start:seam])
         return settled + self.measure(text[start:]), (start, settled)
 
@@ -52,7 +57,7 @@ def _tokenizers() -> tuple[Any, Any]:
 
 def _nltk_count(text: str) -> int:
     if _PLAIN_WORDS.fullmatch(text) and not _SPLIT_BY_NLTK.search(text):
-        return len(_LETTERS.findall(text))
+        return len(_PLAIN_WORD.findall(text))
     sentences, words = _tokenizers()
     tokens = (token for sentence in sentences.tokenize(text) for token in words.tokenize(sentence))
     return sum(token not in string.punctuation for token in tokens)

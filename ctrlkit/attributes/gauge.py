@@ -16,7 +16,8 @@ NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*")
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    # The usual types come first, since asking an abstract class takes several times as long.
+    return isinstance(value, (int, float, Real)) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def check_bounds(bounds: Any, owner: str) -> tuple[float, float]:

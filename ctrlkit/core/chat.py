@@ -108,6 +108,10 @@ class ChatEncoder:
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return self._backend.decode(ids, skip_special_tokens=not special)
 
+    def continuation(self, context: tuple[int, ...], ids: tuple[int, ...]) -> str:
+        """The text that `ids` add after `context`, on which their spacing can depend."""
+        return self._backend.decode(context + ids)[len(self._backend.decode(context)) :]
+
     @cached_property
     def mark_ids(self) -> list[int]:
         """Tokens that close a sentence, such as `.`, `?"` and `.)`, but not `.com` or `...`."""

@@ -33,20 +33,12 @@ class Prefix:
     """The last of that reasoning, while the template's own opening of an answer is awaited."""
 
 
-def _lengths(prefix: Prefix, raws: list[str], texts: list[str]) -> list[int]:
-    """Spaces and parts of a character count too, since they use up a limit on tokens."""
-    length, lengths = prefix.length, []
-    for before, raw, text in zip([prefix.raw, *raws], raws, texts, strict=False):
-        reasoning = not text and "<think>" in raw and "</think>" not in before
-        length = 0 if reasoning else length + 1
-        lengths.append(length)
-    return lengths
-
-
 class Tracker:
     def __init__(self, encoder: ChatEncoder, gauges: Sequence[Gauge], prompt: str) -> None:
-        self._decode, self._opening = encoder.decode, encoder.answer_opening.strip()
+        self._encoder, self._opening = encoder, encoder.answer_opening.strip()
         self._gauges = gauges
+        self._quick = [(index, gauge) for index, gauge in enumerate(gauges) if not gauge.slow]
+        self._slow = [(index, gauge) for index, gauge in enumerate(gauges) if gauge.slow]
         self._prompt = prompt
 
     def start(self, from_prompt: bool = False) -> Prefix:
@@ -59,24 +51,12 @@ class Tracker:
 
     def extend(self, prefix: Prefix, tokens: Sequence[int]) -> list[Prefix]:
         """The prefix after each of `tokens`."""
-        if prefix.thought is not None and tokens:
-            thought = (prefix.thought + self._decode(tokens[:1], special=True))[-4 * len(self._opening) :]
-            goes_on = self._opening not in thought
-            prefix = replace(prefix, reasoning=goes_on, thought=thought if goes_on else None)
-            return [prefix, *self.extend(prefix, tokens[1:])]
-        written = self._write(prefix, tokens)
-        texts = [without_reasoning(raw).rstrip() for raw, _, _ in written]
-        ended = [ends_sentence(text) for text in texts]
-        lengths = _lengths(prefix, [raw for raw, _, _ in written], texts)
-        columns = [self._read(index, prefix, texts, ended, lengths) for index in range(len(self._gauges))]
-        prefixes = []
-        for i, (text, (raw, context, pending)) in enumerate(zip(texts, written, strict=True)):
-            values, states = tuple(c[i][0] for c in columns), tuple(c[i][1] for c in columns)
-            reasoning = not text and "<think>" in raw and "</think>" not in raw
-            prefixes.append(
-                Prefix(text, ended[i], values, states, raw, context, pending, lengths[i], reasoning)
-            )
-        return prefixes
+        prefixes = [prefix]
+        for token in tokens:
+            prefixes.append(self._after(prefixes[-1], token))
+        for index, gauge in self._slow:
+            self._read_slowly(index, gauge, prefixes)
+        return prefixes[1:]
 
     def cut(self, prefixes: Sequence[Prefix], text: str) -> Prefix:
         """The answer if it ended at `text`, a beginning of the last prefix that may stop inside a token."""
@@ -84,30 +64,41 @@ class Tracker:
         values = tuple(gauge.measure(text, self._prompt, first.length) for gauge in self._gauges)
         return replace(first, text=text, raw=text, sentence_ended=ends_sentence(text), values=values)
 
-    def _write(self, prefix: Prefix, tokens: Sequence[int]) -> list[tuple[str, Any, Any]]:
-        raw, context, pending = prefix.raw, prefix.context, prefix.pending
-        written = []
-        for token in tokens:
-            pending += (token,)
-            new = self._decode(context + pending)[len(self._decode(context)) :]
-            if not new.endswith("\ufffd") or len(pending) >= _LONGEST_CHARACTER:
-                raw, context, pending = raw + new, pending if new or not raw else context, ()
-            written.append((raw, context, pending))
-        return written
+    def _after(self, prefix: Prefix, token: int) -> Prefix:
+        """Slow attributes keep their values."""
+        if prefix.thought is not None:
+            thought = (prefix.thought + self._encoder.decode([token], special=True))[
+                -4 * len(self._opening) :
+            ]
+            goes_on = self._opening not in thought
+            return replace(prefix, reasoning=goes_on, thought=thought if goes_on else None)
+        raw, context, pending = prefix.raw, prefix.context, (*prefix.pending, token)
+        new = self._encoder.continuation(context, pending)
+        if not new.endswith("\ufffd") or len(pending) >= _LONGEST_CHARACTER:
+            raw, context, pending = raw + new, pending if new or not raw else context, ()
+        text = without_reasoning(raw).rstrip()
+        thinks = not text and "<think>" in raw
+        # Spaces and parts of a character count too, since they use up a limit on tokens.
+        length = 0 if thinks and "</think>" not in prefix.raw else prefix.length + 1
+        values, states, changed = list(prefix.values), list(prefix.states), text != prefix.text
+        for index, gauge in self._quick:
+            if changed or gauge.uses_tokens:
+                values[index], states[index] = gauge.measure_prefix(text, self._prompt, states[index], length)
+        reasoning = thinks and "</think>" not in raw
+        return Prefix(
+            text, ends_sentence(text), tuple(values), tuple(states), raw, context, pending, length, reasoning
+        )
 
-    def _read(
-        self, index: int, prefix: Prefix, texts: list[str], ended: list[bool], lengths: list[int]
-    ) -> list[tuple[Any, Any]]:
-        gauge, reading = self._gauges[index], (prefix.values[index], prefix.states[index])
-        changed = [text != before for text, before in zip(texts, [prefix.text, *texts], strict=False)]
-        due = [i for i in range(len(texts)) if changed[i] and (ended[i] or not gauge.slow)]
-        batch = gauge.measure_all([texts[i] for i in due], [self._prompt] * len(due)) if gauge.slow else []
-        measured = dict(zip(due, batch, strict=False))
-        readings = []
-        for i, text in enumerate(texts):
-            if i in measured:
-                reading = (measured[i], None)
-            elif (changed[i] or gauge.uses_tokens) and not gauge.slow:
-                reading = gauge.measure_prefix(text, self._prompt, reading[1], lengths[i])
-            readings.append(reading)
-        return readings
+    def _read_slowly(self, index: int, gauge: Gauge, prefixes: list[Prefix]) -> None:
+        """At the end of each sentence, in one batch. It rewrites all the prefixes but the first."""
+        due = [
+            i
+            for i, each in enumerate(prefixes)
+            if i and each.sentence_ended and each.text != prefixes[i - 1].text
+        ]
+        found = gauge.measure_all([prefixes[i].text for i in due], [self._prompt] * len(due))
+        measured = dict(zip(due, found, strict=True))
+        for i in range(due[0], len(prefixes)) if due else ():
+            values = list(prefixes[i].values)
+            values[index] = measured.get(i, prefixes[i - 1].values[index])
+            prefixes[i] = replace(prefixes[i], values=tuple(values))

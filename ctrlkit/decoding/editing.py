@@ -1,16 +1,18 @@
 """Applies each row's policy to a batch of logits, with one transfer from the device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ctrlkit.decoding.candidates import CANDIDATES, Floats, Ids, Logits, choose_candidates
+from ctrlkit.decoding.candidates import CANDIDATES, Floats, Ids, Logits, Place, choose_candidates
 from ctrlkit.decoding.policy import Draft, Policy, Shortlist
 from ctrlkit.decoding.steering import Reading, Steerer
 from ctrlkit.errors import CtrlkitError
+from ctrlkit.model.transfer import send
 
 SHORTLIST = 8
 _BLOCK = 64
@@ -22,6 +24,7 @@ class _Steered(NamedTuple):
     policy: Policy
     draft: Draft
     readings: dict[Steerer, Reading]
+    place: Place
 
 
 class _Seen(NamedTuple):
@@ -44,7 +47,7 @@ def edit_logits(logits: Tensor, rows: Rows) -> list[Shortlist | CtrlkitError]:
             if policy.acts and not draft.end.reasoning:
                 penalties[row] = policy.penalties(draft)
                 if readings := policy.readings(draft):
-                    steered.append(_Steered(row, policy, draft, readings))
+                    steered.append(_Steered(row, policy, draft, readings, policy.place(draft, readings)))
         except CtrlkitError as error:
             failures[row] = error
 
@@ -53,23 +56,26 @@ def edit_logits(logits: Tensor, rows: Rows) -> list[Shortlist | CtrlkitError]:
     steerers = list(dict.fromkeys(steerer for each in steered for steerer in each.readings))
     closers = vocabulary.closers(size) if steered else ()
     watched = [*map(torch.from_numpy, closers), *(steerer.forecast.probes for steerer in steerers)]
-    parts = [logits.index_select(1, torch.cat(watched).to(logits.device))] if steered else []
+    parts = [logits.index_select(1, send(torch.cat(watched), logits.device))] if steered else []
     refused = _restrain(logits, rows, penalties)
     count = min(CANDIDATES if steered else SHORTLIST, size)
     values, tokens = top_tokens(logits, count)
     together = torch.cat([values, tokens.float(), refused[:, None], *parts], 1).cpu()
     values, tokens, refused, *parts = together.split([count, count, 1, *map(len, watched)], 1)
-    for row in np.flatnonzero(refused.numpy()):
+    for row in np.flatnonzero(refused.numpy()).tolist():
         rows[row][1].refused.append(len(rows[row][1].tokens))
 
     top = Logits(tokens.long().numpy(), values.double().numpy())
-    shortlists: list[Shortlist | CtrlkitError] = [*map(_shortlist, *top)]
+    found: dict[int, Shortlist | CtrlkitError] = {}
     if steered:
         ends = [Logits(ids, part.double().numpy()) for ids, part in zip(closers, parts, strict=False)]
         seen = _Seen(top, ends, dict(zip(steerers, parts[len(ends) :], strict=True)))
-        for row, shortlist in _steer(logits, steered, seen).items():
-            shortlists[row] = shortlist
-    return [failures.get(row, shortlist) for row, shortlist in enumerate(shortlists)]
+        found = _steer(logits, steered, seen)
+    found |= failures
+    best = top.tokens[:, :SHORTLIST].tolist(), (top.values[:, :1] - top.values[:, :SHORTLIST]).tolist()
+    return [
+        found.get(row) or list(zip(*pair, strict=True)) for row, pair in enumerate(zip(*best, strict=True))
+    ]
 
 
 def top_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -83,25 +89,25 @@ def top_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values, chosen.gather(1, places // _BLOCK) * _BLOCK + places % _BLOCK
 
 
-def _shortlist(tokens: Ids, values: Floats) -> Shortlist:
-    return list(zip(tokens[:SHORTLIST].tolist(), (values[0] - values[:SHORTLIST]).tolist(), strict=True))
-
-
-def _restrain(logits: Tensor, rows: Rows, penalties: dict[int, dict[int, float]]) -> Tensor:
+def _restrain(logits: Tensor, rows: Rows, penalties: Mapping[int, Mapping[int, float]]) -> Tensor:
     """Returns 1 for each row whose model would end here but may not."""
     size, device, vocabulary = logits.shape[-1], logits.device, rows[0][0].vocabulary
     refused = logits.new_zeros(len(rows))
     if bonuses := {row: bonus for row in penalties if (bonus := rows[row][0].paragraph_bonus(rows[row][1]))}:
-        held = logits[list(bonuses)]
-        would_end = held[:, vocabulary.closers(size)[-1]].amax(1) >= held.amax(1)
-        logits[list(bonuses), vocabulary.paragraph] += would_end * logits.new_tensor(list(bonuses.values()))
-        refused[list(bonuses)] = would_end.float()
+        chosen, amounts = send(list(bonuses), device), send(list(bonuses.values()), device)
+        held = logits.index_select(0, chosen)
+        would_end = held.index_select(1, send(vocabulary.closers(size)[-1], device)).amax(1) >= held.amax(1)
+        logits[:, vocabulary.paragraph].index_add_(0, chosen, would_end * amounts)
+        refused.index_copy_(0, chosen, would_end.float())
     if restrained := [[row] for row in penalties if rows[row][0].restrains]:
-        unprintable = torch.from_numpy(vocabulary.unprintable(size))
-        logits[torch.tensor(restrained), unprintable] = -torch.inf
-    if edits := [(row, *edit) for row, own in penalties.items() for edit in own.items() if edit[0] < size]:
-        places, tokens, amounts = (torch.tensor(each, device=device) for each in zip(*edits, strict=True))
-        logits[places, tokens] -= amounts
+        places = send(np.array(restrained), device), send(vocabulary.unprintable(size), device)
+        logits.index_put_(places, logits.new_full((), -torch.inf))
+    if any(penalties.values()):
+        tokens = np.fromiter(chain.from_iterable(penalties.values()), np.int64)
+        owners = np.repeat(list(penalties), [len(own) for own in penalties.values()])
+        costs = np.fromiter(chain.from_iterable(own.values() for own in penalties.values()), np.float32)
+        known = tokens < size
+        logits[send(np.stack([owners, tokens])[:, known], device).unbind()] -= send(costs[known], device)
     return refused
 
 
@@ -115,25 +121,27 @@ def _steer(logits: Tensor, steered: Sequence[_Steered], seen: _Seen) -> dict[int
         return {row: found for each in steered for row, found in _steer(logits, [each], seen).items()}
     order = np.lexsort((-scores, rows))
     rows, tokens, scores = rows[order], tokens[order], scores[order]
-    edited, starts = np.unique(rows, return_index=True)
-    logits.index_fill_(0, torch.from_numpy(edited).to(logits.device), -torch.inf)
-    logits[torch.from_numpy(rows), torch.from_numpy(tokens)] = (
-        torch.from_numpy(scores).float().to(logits.device)
-    )
-    spans = zip(edited.tolist(), starts.tolist(), [*starts[1:].tolist(), len(rows)], strict=False)
-    return {row: _shortlist(tokens[start:end], scores[start:end]) for row, start, end in spans}
+    firsts, device = rows.searchsorted(rows), logits.device
+    ranks = np.arange(len(rows)) - firsts
+    edited = rows[ranks == 0]
+    logits.index_fill_(0, send(edited, device), -torch.inf)
+    logits.index_put_(send(np.array([rows, tokens]), device).unbind(), send(scores.astype("f4"), device))
+    listed = ranks < SHORTLIST
+    options = zip(tokens[listed].tolist(), (scores[firsts] - scores)[listed].tolist(), strict=True)
+    lengths = np.bincount(rows[listed]).tolist()
+    return {row: list(islice(options, lengths[row])) for row in edited.tolist()}
 
 
 def _scores(steered: Sequence[_Steered], seen: _Seen) -> tuple[Ids, Ids, Floats]:
     rows = np.array([each.row for each in steered])
-    places = [each.policy.place(each.draft, each.readings) for each in steered]
+    places = [each.place for each in steered]
     top = Logits(seen.top.tokens[rows], seen.top.values[rows])
     closers = [Logits(tokens, values[rows]) for tokens, values in seen.closers]
     candidates, scores, closing = choose_candidates(places, steered[0].policy.vocabulary, top, *closers)
     for each, place, chance in zip(steered, places, closing.tolist(), strict=True):
         if place.counting:
             each.draft.closing[len(each.draft.tokens)] = chance
-    present = np.unique(candidates.rows).tolist()
+    present = np.bincount(candidates.rows).nonzero()[0].tolist()
     for steerer, probes in seen.probes.items():
         if own := [i for i in present if steerer in steered[i].readings]:
             chosen, kept = candidates.of(own)

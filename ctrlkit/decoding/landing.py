@@ -8,7 +8,8 @@ import math
 from functools import cache
 
 import numpy as np
-import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ctrlkit.core.dial import Goal
@@ -37,10 +38,11 @@ class Landing:
 
     def slack(self, goal: Goal, value: float | None) -> tuple[float, float]:
         """The slack at this value, and the target's width."""
+        direction = goal.dial.direction
         margin = goal.dial.tolerance(goal.lower) if goal.lower == goal.upper else 0.0
-        near, far = (goal.lower - margin, goal.upper + margin)[:: goal.dial.direction]
-        value = goal.dial.trained[goal.dial.direction < 0] if value is None else value
-        least, most = ((end - value) * goal.dial.direction / self.unit for end in (near, far))
+        near, far = (goal.lower - margin, goal.upper + margin)[::direction]
+        value = goal.dial.trained[direction < 0] if value is None else value
+        least, most = (near - value) * direction / self.unit, (far - value) * direction / self.unit
         if math.isinf(most):
             return most, most
         slack = math.floor(most + _ROUNDING)
@@ -48,28 +50,36 @@ class Landing:
 
     def chances(self, outputs: Tensor, slacks: Ids, widths: Ids) -> Floats:
         """For each candidate, from its forecast and the slack that it leaves."""
-        ends, could_end = (outputs.unflatten(1, (2, -1)) @ self._grid).sigmoid().unbind(1)
-        reached = torch.nn.functional.pad((1 - ends[:, :-1]).cumprod(1), (1, 0), value=1.0)
-        stopping, going_on = self._look_up(slacks, widths, np.arange(self.places))
-        worth = reached.numpy() * (could_end.numpy() * stopping + ends.numpy() * going_on)
-        return np.minimum(worth.sum(1), 1.0)
+        forecasts = (outputs.reshape(-1, len(self._grid)) @ self._grid).sigmoid_().view(-1, 2, self.places)
+        forecasts[:, :, 1:] *= (1 - forecasts[:, :1, :-1]).cumprod_(2)
+        # So each is the chance that the sentence gets this far and then ends, or could be made to.
+        worths = np.einsum("ijk,ijk->i", forecasts.numpy(), self._ahead(slacks, widths))
+        return np.minimum(worths, 1.0, dtype=float)
 
     def at_an_end(self, slacks: Ids, widths: Ids) -> tuple[Floats, Floats]:
         """Where a sentence has just ended: the worth of stopping, and what going on would add to that."""
-        stopping, going_on = self._look_up(slacks, widths, np.zeros(1, np.int64))
-        return stopping[:, 0], going_on[:, 0]
+        going_on, stopping = self._ahead(slacks, widths, 1)[:, :, 0].T.astype(float)
+        return stopping, going_on
 
-    def _look_up(self, slacks: Ids, widths: Ids, added: Ids) -> Floats:
-        kinds, which = np.unique(widths, return_inverse=True)
-        tables = np.stack([self._worth(int(width)) for width in kinds], axis=1)
-        left = np.clip(slacks[:, None] - added, -2 * self.places, self.places) + 2 * self.places
-        return tables[:, which[:, None], left]
+    def _ahead(self, slacks: Ids, widths: Ids, places: int | None = None) -> NDArray[np.float32]:
+        """The worths of going on and of stopping, after each amount more: (candidates, 2, places)."""
+        rows = np.minimum(np.maximum(slacks, -2 * self.places), 2 * self.places) + 2 * self.places
+        usual, *others = set(widths.tolist())
+        found = self._worth(usual)[rows, :, :places]
+        for width in others:
+            found[widths == width] = self._worth(width)[rows[widths == width], :, :places]
+        return found
 
-    def _worth_by_slack(self, width: int) -> Floats:
+    def _worth_by_slack(self, width: int) -> NDArray[np.float32]:
+        """What `_ahead` returns, for every slack within twice the grid's length of none."""
         slacks = np.arange(-2 * self.places, self.places + 1)
         missed = np.maximum(-slacks, slacks - width)
         stopping = np.where(missed > 0, _NEAR_MISS * np.exp(-_MISS_DECAY * (missed - 1) / self.places), 1.0)
         best, adding = stopping.copy(), self._sentences[1:] / self._sentences[1:].sum()
         for index in range(2 * self.places + width + 1, len(slacks)):
             best[index] = max(stopping[index], adding @ best[index - len(adding) : index][::-1])
-        return np.stack([stopping, best - stopping])
+        # Falling, so that a window on it follows one slack as more is added.
+        falling = np.pad([best - stopping, stopping], ((0, 0), (self.places - 1, self.places)), "edge")[
+            :, ::-1
+        ]
+        return sliding_window_view(falling.astype(np.float32), self.places, 1).swapaxes(0, 1)[::-1]

@@ -36,7 +36,7 @@ class Vocabulary:
 
     def _text(self, token: int) -> str:
         """Decoded after another token, since some tokenizers drop a space at the very start."""
-        return self.encoder.decode([*self._anchor, token])[len(self.encoder.decode(self._anchor)) :]
+        return self.encoder.continuation(tuple(self._anchor), (token,))
 
     def _starts_word(self, token: int) -> bool:
         text = self.text(token)

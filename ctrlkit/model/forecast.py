@@ -29,7 +29,7 @@ class Head(nn.Module):
         self.mix, self.knots = nn.Linear(width, width), nn.Linear(width, outputs)
 
     def forward(self, summed: Tensor, regrets: Tensor) -> Tensor:
-        hidden = gelu(summed + regrets.clamp(0, _LARGEST_REGRET)[:, None] * self.regret)
+        hidden = gelu(summed.addcmul(regrets.clamp(0, _LARGEST_REGRET)[:, None], self.regret))
         return self.knots(hidden + gelu(self.mix(hidden)))
 
 
@@ -48,5 +48,5 @@ class Forecast:
     def __call__(self, probes: Tensor, rows: Tensor, tokens: Tensor, regrets: Tensor) -> Tensor:
         """`probes` holds each row's logits at `self.probes`. The rest have an entry for each candidate."""
         states = linear(read_probes(probes), *self._state)
-        known = tokens.clamp_max(len(self._tokens) - 1)
-        return self._head(torch.addcmul(states[rows], self._tokens[known], self._scales), regrets)
+        embedded = self._tokens.index_select(0, tokens.clamp_max(len(self._tokens) - 1)).float()
+        return self._head(states.index_select(0, rows).addcmul_(embedded, self._scales), regrets)
