@@ -61,7 +61,8 @@ def main() -> None:
     parser.add_argument("checkpoint", help="a word_count guide")
     parser.add_argument("file")
     parser.add_argument("--limit", type=int, default=40, help="prompts")
-    parser.add_argument("--tries", type=int, default=16)
+    parser.add_argument("--tries", type=int, default=8)
+    parser.add_argument("--only", choices=("dial", "retrying"))
     parser.add_argument("--temperature", type=float, default=0.7)
     parser.add_argument("--gguf", help="run this file of the model on llama.cpp")
     parser.add_argument("--output", type=Path, default=Path("runs/retrying"))
@@ -79,13 +80,10 @@ def main() -> None:
         # A try that is plainly too long is stopped, which favours retrying.
         return Request(prompt, max_tokens=round(1.75 * target) + 8)
 
-    sides = {
-        "The dial, `search`": lambda case: Request(case.row.messages, case.controls),
-        "Retrying": in_words,
-    }
+    sides = {"dial": lambda case: Request(case.row.messages, case.controls), "retrying": in_words}
     table = {}
-    for name, ask in sides.items():
-        tries = until_accepted(model, cases, ask, arguments)
+    for name in [arguments.only] if arguments.only else sides:
+        tries = until_accepted(model, cases, sides[name], arguments)
         table[name] = cells(tries, len(cases))
         save_samples(arguments.output, name, tries)
     print_table(f"{model.manifest.base_model} on {model.runs_on}", table)
