@@ -57,9 +57,27 @@ def test_a_pipeline_takes_it(guide, stock):
         chat.append({"role": "user", "content": "the dog?"})
 
 
+def test_a_cap_holds_though_the_model_is_not_set_to_stop_at_the_end_of_a_turn(guide, stock):
+    texts = stock(ctrlkit.logits_processor(guide, {"word_count": ":3"}), eos_token_id=1)
+    assert all(0 < len(text.split()) <= 3 for text in texts)
+
+
+def test_a_prompt_of_embeddings_is_followed_from_its_first_token(guide, stock):
+    ids = stock.tokenizer.apply_chat_template(
+        [{"role": "user", "content": "the cat?"}], add_generation_prompt=True, return_tensors="pt"
+    ).input_ids
+    options = {"logits_processor": [ctrlkit.logits_processor(guide, {"word_count": 9})], "max_new_tokens": 40}
+    embedded = stock.lm.generate(inputs_embeds=stock.lm.get_input_embeddings()(ids), **options)
+    assert torch.equal(embedded, stock.lm.generate(ids, **options)[:, ids.shape[1] :])
+
+
 def test_what_it_cannot_serve_is_refused(guide, run, stock):
     with pytest.raises(CtrlkitError, match="beam search"):
         stock(ctrlkit.logits_processor(guide, {"word_count": 8}), num_beams=2)
+    with pytest.raises(CtrlkitError, match="beam search"):
+        stock(ctrlkit.logits_processor(guide, {"word_count": 8}), num_beams=3, repetition_penalty=1.5)
+    with pytest.raises(CtrlkitError, match="assisted"):
+        stock(ctrlkit.logits_processor(guide, {"word_count": 18}), PROMPTS[:1], assistant_model=stock.lm)
     with pytest.raises(CtrlkitError, match="4 rows but 3"):
         stock(ctrlkit.logits_processor(guide, TARGETS[:3]))
     with pytest.raises(CtrlkitError, match="model that they were trained on"):

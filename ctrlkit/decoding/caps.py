@@ -1,10 +1,8 @@
 """Where an answer stops when it can't land inside its cap."""
 
-import math
-
 from ctrlkit.attributes.sentences import ends_on_list_item
 from ctrlkit.core.tidiness import is_open
-from ctrlkit.decoding.policy import Draft, Policy, Shortlist
+from ctrlkit.decoding.policy import Draft
 from ctrlkit.decoding.vocabulary import ends_inside_word
 
 
@@ -27,17 +25,3 @@ def last_word(draft: Draft, least: int) -> int:
         if not (here.pending or joined):
             return length
     return least
-
-
-def fitting_tokens(policy: Policy, draft: Draft, shortlist: Shortlist) -> dict[int, float] | None:
-    """Near a cap, the shortlist's tokens that stay inside it, or else the end token. None elsewhere."""
-    if not policy.capped or not any(steerer.dial.direction for steerer in policy.readings(draft)):
-        return None
-    stops = policy.vocabulary.stops
-    fitting = {
-        token: regret
-        for token, regret in shortlist
-        if math.isfinite(regret)
-        and (token in stops or not policy.exceeds(policy.tracker.extend(draft.end, [token])[0]))
-    }
-    return fitting or {policy.vocabulary.encoder.terminator: 0.0}

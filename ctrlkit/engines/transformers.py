@@ -1,17 +1,13 @@
 """Guides inside transformers' own `generate` and `pipeline`, as a logits processor."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
 from ctrlkit.core.dial import Goal
-from ctrlkit.decoding.caps import fitting_tokens
-from ctrlkit.decoding.editing import edit_logits
-from ctrlkit.decoding.policy import Draft, Policy
-from ctrlkit.decoding.steering import Steerer
-from ctrlkit.decoding.vocabulary import Vocabulary
+from ctrlkit.engines.following import Follower, Guides, steer
 from ctrlkit.errors import CtrlkitError
 
 _ONE_PATH = (
@@ -23,58 +19,40 @@ _ONE_PATH = (
 class GuideProcessor(LogitsProcessor):
     """It serves one call of `generate` after another, but not two at once."""
 
-    def __init__(
-        self,
-        vocabulary: Vocabulary,
-        steerers: Mapping[str, Steerer],
-        goals: Sequence[Sequence[Goal]],
-        size: int,
-    ) -> None:
-        """`goals` holds those of each prompt, or one set for all. `size` is the vocabulary's."""
-        self._vocabulary, self._steerers, self._goals, self._size = vocabulary, steerers, goals, size
+    def __init__(self, guides: Guides, goals: Sequence[Sequence[Goal]]) -> None:
+        """`goals` holds those of each prompt, or one set for all."""
+        self._guides, self._goals = guides, goals
         self._seen = self._prompts = torch.empty(0, 0, dtype=torch.long)
-        self._rows: dict[int, tuple[Policy, Draft]] = {}
+        self._rows: dict[int, Follower] = {}
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         ids = input_ids.cpu()
-        if self._seen.numel() and torch.equal(ids[:, :-1], self._seen):
-            self._feed(ids[:, -1].tolist())
+        if ids.shape[1] and torch.equal(ids[:, :-1], self._seen):
+            tokens = ids[:, -1].tolist()
+            for row, follower in self._rows.items():
+                follower.feed(tokens[row])
         else:
             self._start(ids, scores)
-        self._seen = ids.clone()
-        if not self._rows:
-            return scores
-        edited = scores[list(self._rows)].float()
-        shortlists = edit_logits(edited, list(self._rows.values()))
-        for logits, (policy, draft), shortlist in zip(edited, self._rows.values(), shortlists, strict=True):
-            if isinstance(shortlist, CtrlkitError):
-                raise shortlist
-            # What `generate` has written can't be taken back, so a cap is kept a token at a time.
-            if (allowed := fitting_tokens(policy, draft, shortlist)) is not None:
-                logits.fill_(-torch.inf)
-                logits[list(allowed)] = -logits.new_tensor(list(allowed.values()))
-        return scores.index_copy(0, torch.tensor(list(self._rows), device=scores.device), edited.to(scores))
-
-    def _feed(self, tokens: list[int]) -> None:
-        for row, (policy, draft) in list(self._rows.items()):
-            if tokens[row] in self._vocabulary.stops:
-                del self._rows[row]
-            else:
-                policy.feed(draft, tokens[row])
+        self._seen, scores = ids.clone(), scores.clone()
+        steer(scores, self._rows)
+        for follower in self._rows.values():
+            if follower.error:
+                raise follower.error
+        return scores
 
     def _start(self, ids: Tensor, scores: Tensor) -> None:
         self._check(ids, scores)
-        self._prompts, self._rows, copies = ids.clone(), {}, len(ids) // len(self._goals)
-        for row, prompt in enumerate(ids.tolist()):
-            if goals := self._goals[row // copies]:
-                text = self._vocabulary.encoder.decode(prompt)
-                policy = Policy(self._vocabulary, self._steerers, goals, text, "single-pass")
-                self._rows[row] = policy, policy.start()
+        self._prompts, copies = ids.clone(), len(ids) // len(self._goals)
+        self._rows = {
+            row: Follower(self._guides, goals, prompt)
+            for row, prompt in enumerate(ids.tolist())
+            if (goals := self._goals[row // copies])
+        }
 
     def _check(self, ids: Tensor, scores: Tensor) -> None:
-        if scores.shape[-1] != self._size:
+        if scores.shape[-1] != self._guides.size:
             raise CtrlkitError(
-                f"These dials are for a model of {self._size:,} tokens, not {scores.shape[-1]:,}. "
+                f"These dials are for a model of {self._guides.size:,} tokens, not {scores.shape[-1]:,}. "
                 "Use the model that they were trained on."
             )
         if len(ids) % len(self._goals):
@@ -86,7 +64,7 @@ class GuideProcessor(LogitsProcessor):
             raise CtrlkitError(_ONE_PATH)
         # A later turn of a conversation also starts with the last prompt, but has ended its answer.
         start = self._prompts.shape[1]
-        stops = torch.tensor(list(self._vocabulary.stops))
+        stops = torch.tensor(self._guides.stops)
         if (
             0 < start < ids.shape[1]
             and torch.equal(ids[:, :start], self._prompts)
