@@ -227,7 +227,11 @@ class ControlledModel:
         size, options = self.batch_size, self.engine_options
         if self.engine_name == VLLM:
             dtype = self._hardware["dtype"]
-            return vllm.open_vllm_engine(self.manifest, self.conditioner, dtype, size, options)
+            parts = self.manifest, self.conditioner, self.vocabulary, list(self.steerers.values())
+            engine = vllm.open_vllm_engine(*parts, dtype, size, options)
+            context = min(self.manifest.context_length, engine.context_length)
+            self.manifest = replace(self.manifest, context_length=context)
+            return engine
         if self.engine_name == LLAMA_CPP:
             return llama_cpp.open_llama_engine(self.manifest, self.conditioner, self.gguf, size, options)
         place = self.device_map or self.device

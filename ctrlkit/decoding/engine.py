@@ -14,6 +14,10 @@ class Engine(Protocol):
 
     batch_size: int
 
+    @property
+    def is_dead(self) -> bool:
+        """Whether it can never answer again."""
+
     def submit(self, job: Job) -> None: ...
 
     def run_until(self, done: Callable[[], bool]) -> None:

@@ -58,6 +58,10 @@ class SharedEngine(ABC):
         self._turn = threading.Condition()
         self._stepping = False
 
+    @property
+    def is_dead(self) -> bool:
+        return False
+
     @abstractmethod
     def _step(self) -> None:
         """Takes in the arrivals and does a little work. One thread at a time calls it."""

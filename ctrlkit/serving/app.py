@@ -46,8 +46,8 @@ def create_app(model: ControlledModel, decoder: Decoder, settings: Settings) -> 
     watchers: set[asyncio.Task[None]] = set()
 
     async def health(request: Request) -> Response:
-        status, code = ("stalled", 503) if decoder.stalled else ("ok", 200)
-        return JSONResponse({"status": status} | decoder.load, code)
+        status = decoder.status
+        return JSONResponse({"status": status} | decoder.load, 200 if status == "ok" else 503)
 
     async def describe(request: Request) -> Response:
         _check_name(asked := request.path_params.get("name"), name)

@@ -44,6 +44,10 @@ class Decoder:
         began = self._step_began
         return began is not None and time.monotonic() - began > self._settings.stall_seconds
 
+    @property
+    def status(self) -> str:
+        return "stopped" if self._engine.is_dead else "stalled" if self.stalled else "ok"
+
     def submit(self, jobs: Sequence[Job]) -> News:
         if self.stalled:
             raise ApiError(503, "stalled", "Decoding has stalled. See the server's log.")
