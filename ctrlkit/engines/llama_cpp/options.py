@@ -23,7 +23,7 @@ _OPTIONS: dict[str, range | Mapping[Any, int]] = {
     "type_k": _CACHE_TYPES,
     "type_v": _CACHE_TYPES,
 }
-_FIRST_CELLS = 1024
+_FIRST_CELLS = 2048
 
 
 def parameters(options: Mapping[str, Any]) -> tuple[Any, Any]:
