@@ -1,10 +1,10 @@
 """One client and many, against ctrlkit, `transformers serve` and `llama-server`, in one run.
 
-python benchmarks/serving.py runs/word_count --gguf word_count.gguf
+python benchmarks/serving.py runs/word_count --gguf model.gguf
 
 Each server in turn gets the same prompts, seeds and token limit: all at once, and then one at a time.
-`transformers serve` runs the checkpoint's merged weights in float32, and `llama-server` the GGUF file.
-Neither has dials set, so their answers can end sooner: the table shows the mean length.
+`transformers serve` runs the guide's model in float32, and `llama-server` the GGUF file. Neither has dials,
+so their answers can end sooner: the table shows the mean length. ctrlkit runs each in turn.
 """
 
 import argparse
@@ -26,11 +26,11 @@ import torch
 from common import hardware, print_table
 
 from ctrlkit.data.starter_set import held_out_rows
-from ctrlkit.model import loading, weights
+from ctrlkit.model import loading
 from ctrlkit.store.hub import locate
 from ctrlkit.store.manifest import read_manifest
 
-SERVERS = ("ctrlkit", "transformers", "transformers-batched", "llama-server")
+SERVERS = ("ctrlkit", "ctrlkit-llama", "transformers", "transformers-batched", "llama-server")
 _SECONDS_TO_START = 300
 
 
@@ -127,17 +127,12 @@ def with_dials(requests: list[dict], words: int, decoding: str, limited: bool) -
     ]
 
 
-def save_merged(checkpoint: Path, folder: Path) -> None:
-    weights.load_tuned_lm(checkpoint, read_manifest(checkpoint), torch.float32).save_pretrained(folder)
-    loading.load_tokenizer(str(checkpoint)).save_pretrained(folder)
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("checkpoint", help="one with a word_count dial")
-    parser.add_argument("--gguf", help="the same model for llama-server")
+    parser.add_argument("checkpoint", help="a word_count guide")
+    parser.add_argument("--gguf", help="its model, for llama.cpp")
     parser.add_argument("--llama-server", default="llama-server", help="the program's path")
     parser.add_argument("--only", nargs="+", choices=SERVERS, default=SERVERS)
     parser.add_argument("--clients", type=int, default=16)
@@ -146,12 +141,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--warm-up", type=int, default=200, help="tokens to generate before timing")
     parser.add_argument("--search", action="store_true", help="also time whole answers with the search")
     arguments = parser.parse_args()
-    if "llama-server" in arguments.only and not (
-        arguments.gguf and Path(arguments.gguf).is_file() and shutil.which(arguments.llama_server)
-    ):
-        parser.error(
-            "llama-server needs its program and --gguf FILE. To go without, name the rest in --only."
-        )
+    if any("llama" in name for name in arguments.only) and not Path(arguments.gguf or "").is_file():
+        parser.error("llama.cpp needs --gguf FILE. To go without, name the other servers in --only.")
+    if "llama-server" in arguments.only and not shutil.which(arguments.llama_server):
+        parser.error("Can't find llama-server. To go without, name the other servers in --only.")
     if not 1 < arguments.clients < len(held_out_rows()):
         parser.error(f"--clients must be from 2 to {len(held_out_rows()) - 1}.")
     return arguments
@@ -164,38 +157,41 @@ def main() -> None:
     print(f"{hardware()}, {threads} threads")
 
     with tempfile.TemporaryDirectory() as scratch:
-        merged, table = Path(scratch, "merged"), {}
-        if any(name.startswith("transformers") for name in arguments.only):
-            save_merged(checkpoint, merged)
+        base, file, table = read_manifest(checkpoint).base_model, Path(arguments.gguf or "").name, {}
+        ours = [sys.executable, "-m", "ctrlkit", "serve", str(checkpoint)]
         exact = ["--device", device, "--dtype", "float32"]
-        peer = [sys.executable, "-m", "transformers.cli.transformers", "serve", str(merged), *exact]
+        peer = [sys.executable, "-m", "transformers.cli.transformers", "serve", base, *exact]
         # Left alone, the paged cache takes most of the machine's memory.
         cache = ["--cb-block-size", "32", "--cb-num-blocks", str(clients * (tokens // 32 + 8))]
         slots = ["--parallel", str(clients), "--ctx-size", str(clients * (tokens + 256))]
         commands = {
-            "ctrlkit": [sys.executable, "-m", "ctrlkit", "serve", str(checkpoint), *exact],
+            "ctrlkit": [*ours, *exact],
+            "ctrlkit-llama": [*ours, "--engine", "llama.cpp", "--gguf", arguments.gguf],
             "transformers": peer,
             "transformers-batched": [*peer, "--continuous-batching", *cache, "--cb-max-batch-tokens", "512"],
             "llama-server": [arguments.llama_server, "-m", arguments.gguf, "--threads", str(threads), *slots],
         }
         titles = {
+            "ctrlkit": "ctrlkit",
+            "ctrlkit-llama": f"ctrlkit on llama.cpp, {file}",
             "transformers": "`transformers serve`",
             "transformers-batched": "`transformers serve --continuous-batching`",
-            "llama-server": f"`llama-server`, {Path(arguments.gguf or '').name}",
+            "llama-server": f"`llama-server`, {file}",
         }
         for name in arguments.only:
             shared = {"temperature": arguments.temperature, "max_tokens": tokens}
-            shared["model"] = "ctrlkit" if name == "ctrlkit" else str(merged)
+            has_dials, label = name.startswith("ctrlkit"), titles[name]
+            shared["model"] = "ctrlkit" if has_dials else base
             rows = held_out_rows()[:clients]
             requests = [{"messages": row.messages, "seed": i, **shared} for i, row in enumerate(rows)]
-            if name == "ctrlkit":
-                loads = {"ctrlkit, `single-pass`": with_dials(requests, tokens, "single-pass", limited=True)}
+            if has_dials:
+                loads = {f"{label}, `single-pass`": with_dials(requests, tokens, "single-pass", limited=True)}
                 if arguments.search:
-                    loads["ctrlkit, `search`"] = with_dials(
+                    loads[f"{label}, `search`"] = with_dials(
                         requests, tokens * 2 // 3, "search", limited=False
                     )
             else:
-                loads = {titles[name]: requests}
+                loads = {label: requests}
             with running(commands[name], Path(scratch, "log")) as url:
                 for title, load in loads.items():
                     table[title] = asyncio.run(measure(url, load, arguments.warm_up))
