@@ -99,7 +99,7 @@ def test_another_model_is_refused_before_vllm_starts(guide, base):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("options", [{}, {"quantization": "fp8"}])
+@pytest.mark.parametrize("options", [{}, {"quantization": "fp8_per_tensor"}])
 def test_a_card_meets_targets_in_16_bits_and_quantised(tmp_path, options):
     # A card's attention kernels need wider heads than the other toys have.
     base = tiny.pretrain(tiny.make_base(tmp_path / "base", hidden_size=256), steps=300)
