@@ -257,10 +257,12 @@ def test_check_passes_every_optional_member_done_right():
         settings={"mark": ","},
         configure=lambda self, mark: self,
         instructions=["Use {value} commas."],
+        in_words=lambda self, value: "Use many commas." if value > 5 else "Use few commas.",
+        next_line=lambda self, text: "Well,",
     )
     optional = {"measure_batch", "measure_incremental", "grows", "tolerance", "settings", "instructions"}
     assert checks(attribute, "failed") == checks(attribute, "advice") == []
-    assert optional <= set(checks(attribute, "ok"))
+    assert optional | {"in_words", "next_line"} <= set(checks(attribute, "ok"))
 
 
 @pytest.mark.parametrize(
@@ -291,6 +293,8 @@ def test_check_passes_every_optional_member_done_right():
         ("finite values", {"uses_prompt": True}),
         ("instructions", {"instructions": ["Use {n} commas."]}),
         ("instructions", {"instructions": ["Use commas."]}),
+        ("in_words", {"in_words": lambda self, value: "Use commas."}),
+        ("next_line", {"next_line": lambda self, text: "-"}),
     ],
 )
 def test_check_names_the_one_rule_that_is_broken(check, members):

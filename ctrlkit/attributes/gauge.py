@@ -116,6 +116,16 @@ class Gauge:
         declared = getattr(self.attribute, "instructions", None) or default
         return (declared,) if isinstance(declared, str) else declared
 
+    @property
+    def has_lines(self) -> bool:
+        return hasattr(self.attribute, "next_line")
+
+    def next_line(self, text: str) -> str:
+        return str(self._call("next_line", text))
+
+    def in_words(self, value: float) -> str | None:
+        return str(self._call("in_words", value)) if hasattr(self.attribute, "in_words") else None
+
     def tolerance(self, target: float) -> float | None:
         declared = getattr(self.attribute, "tolerance", None)
         value = self._call("tolerance", target) if callable(declared) else declared

@@ -9,6 +9,7 @@ from ctrlkit.attributes.protocol import BaseAttribute
 LIST_MARKER = r"(?:[-*+•](?!\S)|(?:\*\*)?\d{1,3}(?:[.)](?![!-)+-~])|[、．）](?!\d)))"
 _RULE = r"(?:[-*][ \t]*){3,}\r?$"
 _LINE = re.compile(rf"^(?P<indent>[ \t]*)(?:(?P<fence>```|~~~)|(?!{_RULE}){LIST_MARKER})", re.MULTILINE)
+_OUTERMOST = re.compile(rf"^(?!{_RULE}){LIST_MARKER}", re.MULTILINE)
 
 
 class _Progress(NamedTuple):
@@ -41,6 +42,10 @@ class ListItemCount(BaseAttribute):
 
     def measure(self, text: str) -> int:
         return _read(text, _Progress(), len(text)).items
+
+    def next_line(self, text: str) -> str:
+        markers = _OUTERMOST.findall(text) or ["0."]
+        return re.sub(r"\d+", lambda number: str(int(number[0]) + 1), markers[-1])
 
     def measure_incremental(self, text: str, state: _Progress | None) -> tuple[int, _Progress]:
         state = state or _Progress()

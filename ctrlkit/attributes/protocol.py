@@ -22,6 +22,9 @@ class Attribute(Protocol):
     - `uses_tokens = True`: `measure` and `measure_incremental` also get `tokens=`, the text's length in
       tokens of the model in use, or None where there is no model.
     - `instructions`: sentences with `{value}` in them that ask for the attribute in words.
+    - `in_words(value)`: a sentence that describes such a text, where a model makes little of the number.
+      A guide states its target with it.
+    - `next_line(text)`: for a count whose units each start a line, how the next one starts, such as "4.".
     - `wide_bounds`: for a count, the range that a guide may be asked for, beyond what it was trained on.
     - `revision`: a whole number, 0 if absent. Raise it when `measure` is corrected, and checkpoints that
       were trained on a lower one still open.

@@ -204,10 +204,25 @@ def instructions(gauge: Gauge) -> None:
         raise CtrlkitError(f"The instruction {silent[0]!r} has no {{value}}. Add it.")
 
 
+def in_words(gauge: Gauge) -> None:
+    if len(set(map(gauge.in_words, gauge.bounds))) < 2:
+        raise CtrlkitError("`in_words` gives the same sentence at both bounds. Make it describe the value.")
+
+
+def next_line(gauge: Gauge) -> None:
+    text = ""
+    for _ in range(3):
+        longer = f"{text}{gauge.next_line(text)} Another one.\n"
+        if gauge.measure(longer, PROMPT) == gauge.measure(text, PROMPT):
+            raise CtrlkitError(f"The last line of {longer!r} adds nothing. Return how a counted line starts.")
+        text = longer
+
+
 def rules_for(attribute: Any) -> list[Rule]:
     """The rules for every attribute, then those for the optional members that this one has."""
     rules: list[Rule] = [finite_values, empty_text, unicode_text, determinism, clamp, speed]
-    optional = (measure_batch, measure_incremental, grows, tolerance, settings, uses_prompt, instructions)
+    optional: list[Rule] = [measure_batch, measure_incremental, grows, tolerance, settings, uses_prompt]
+    optional += [instructions, in_words, next_line]
     declared = {
         "settings": getattr(attribute, "settings", None),
         "uses_prompt": getattr(attribute, "uses_prompt", False) or _takes_prompt(attribute.measure),

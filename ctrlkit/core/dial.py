@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sized
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -176,15 +177,17 @@ class Goal:
         """The signed distance from the target, which is zero anywhere inside a range."""
         return value - min(max(value, self.lower), self.upper)
 
+    @cached_property
+    def margin(self) -> float:
+        """A range is a promise of its own, so only a point gets the attribute's tolerance."""
+        return self.dial.tolerance(self.lower) if self.lower == self.upper else 0.0
+
     def met(self, value: float | None) -> bool:
-        if value is None:
-            return False
-        # A range is a promise of its own, so only a point gets the attribute's tolerance.
-        allowed = self.dial.tolerance(self.lower) if self.lower == self.upper else 0.0
-        return abs(self.error(value)) <= allowed + ROUNDING * self.dial.span
+        allowed = self.margin + ROUNDING * self.dial.span
+        return value is not None and self.lower - value <= allowed and value - self.upper <= allowed
 
     def progress(self, value: float | None) -> int:
         """For a count: -1 while it is short, 0 on target, 1 once it is past. Otherwise always 0."""
         if not self.dial.direction or self.met(value):
             return 0
-        return 1 if value is not None and self.error(value) * self.dial.direction > 0 else -1
+        return 1 if value is not None and (value - self.far) * self.dial.direction > 0 else -1

@@ -8,6 +8,8 @@ _STRING = re.compile(r'"(?:[^"\\\n]|\\.)*"')
 _NOT_A_QUOTE = re.compile(r'(?<=\d)"|[:;]-?\(')
 """Inches, and a sad face."""
 _BARE_MARKER = re.compile(r"(?:^|\n)[ \t]*(?:[-*•+]|#+|\**\d{1,3}[.)]\**)$")
+_JSON = re.compile(r"\s*(?P<fence>```(?:json)?\s*)?(?=\{|\[\s*[\[{\"\d])")
+_JSON_MARK = re.compile(rf'{_STRING.pattern}|".*|```|[][{{}}]')
 _PAIRS = ("()", "[]", "{}", "“”", "«»", "（）", "「」", "『』", "【】", "《》")
 
 
@@ -32,3 +34,18 @@ def is_open(text: str) -> bool:
     # A list's "1)" closes nothing, so only what was opened counts.
     unclosed = any(prose.count(pair[0]) > prose.count(pair[1]) for pair in _PAIRS)
     return unclosed or any(paragraph.count(mark) % 2 for mark in ('"', "**", "`"))
+
+
+def unclosed_json(text: str) -> list[str]:
+    """If the text is unfinished JSON, the marks that would close it, innermost first."""
+    if not (opening := _JSON.match(text)):
+        return []
+    owed = ["```"] * bool(opening["fence"])
+    for mark in _JSON_MARK.findall(text, opening.end()):
+        if mark in ("{", "["):
+            owed.append("}" if mark == "{" else "]")
+        elif mark[0] == '"' and not _STRING.fullmatch(mark):
+            owed.append('"')
+        elif owed[-1:] == [mark]:
+            owed.pop()
+    return owed[::-1]

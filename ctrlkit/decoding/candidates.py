@@ -32,7 +32,7 @@ class Candidates:
 
     def of(self, rows: Sequence[int]) -> tuple["Candidates", Flags]:
         """Those of some rows, which are numbered afresh, and where they stand among all."""
-        kept = np.isin(self.rows, rows)
+        kept = np.bincount(rows, minlength=self.rows[-1] + 1)[self.rows] > 0
         numbers, tokens = np.searchsorted(rows, self.rows[kept]), self.tokens[kept]
         return Candidates(numbers, tokens, self.regrets[kept], self.stops[kept], self.closes[kept]), kept
 
@@ -62,6 +62,10 @@ class Logits(NamedTuple):
     tokens: Ids
     values: Floats
 
+    def holds(self, tokens: Ids) -> Flags:
+        """Sooner than `np.isin`, as its own tokens are in order."""
+        return self.tokens.searchsorted(tokens) < self.tokens.searchsorted(tokens, "right")
+
     def best(self) -> tuple[Ids, Floats]:
         if not self.tokens.size:
             return np.zeros(len(self.values), np.int64), np.full(len(self.values), -np.inf)
@@ -71,13 +75,13 @@ class Logits(NamedTuple):
 def choose_candidates(
     places: Sequence[Place], vocabulary: Vocabulary, top: Logits, marks: Logits, lines: Logits, stops: Logits
 ) -> tuple[Candidates, Floats, Floats]:
-    """Each row's likely tokens, best closing mark and end token; their logits; and its chance of a mark.
+    """Each row's likely tokens, best closing mark and end token; their logits; and its chance of an ending.
 
     A row in the middle of a word gets none, so that no word is cut, glued or invented to suit a dial.
     """
     at: Any = Place._make(map(np.array, zip(*places, strict=True)))
     (tokens, values), (mark_token, mark), (stop_token, stop) = top, marks.best(), stops.best()
-    is_stop, is_mark, best = np.isin(tokens, stops.tokens), np.isin(tokens, marks.tokens), values[:, 0]
+    is_stop, is_mark, best = stops.holds(tokens), marks.holds(tokens), values[:, 0]
     least = best - at.reach
 
     # The end token may have been held back, but it still says how the model sees the text.
@@ -107,4 +111,5 @@ def choose_candidates(
     chosen = np.column_stack([tokens, mark_token, stop_token])[row, column]
     logits = np.column_stack([values, np.maximum(mark, least), wish])[row, column]
     closes = np.column_stack([is_mark & closable[:, None], closable, np.zeros_like(closable)])[row, column]
-    return Candidates(row, chosen, best[row] - logits, column == tokens.shape[1] + 1, closes), logits, closing
+    ending = closing + (np.exp(lines.values - peak[:, None]).sum(1) + np.exp(stop - peak)) / total
+    return Candidates(row, chosen, best[row] - logits, column == tokens.shape[1] + 1, closes), logits, ending

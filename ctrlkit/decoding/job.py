@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ctrlkit.attributes.sentences import without_reasoning
 from ctrlkit.core.dial import Goal
+from ctrlkit.core.language import is_english
 from ctrlkit.core.messages import as_messages, user_text
 from ctrlkit.core.request import Request, Result
 from ctrlkit.decoding.branch import Branch
@@ -58,7 +59,7 @@ class Job:
             for name, goal in self._tuned.items()
         }
         guided = [(goal, steerers[goal.dial.name]) for goal in self.goals if goal.dial.name in steerers]
-        stated = _statements(request, guided)
+        stated = _statements(request, guided, user_text(self.messages))
         told = {name: value for name, value in self._values.items() if name not in self._waiting}
         self.prompt = conditioner.prompt(with_instructions(self.messages, stated), told)
 
@@ -199,10 +200,12 @@ class Job:
         )
 
 
-def _statements(request: Request, guided: Sequence[tuple[Goal, Steerer]]) -> list[str]:
+def _statements(request: Request, guided: Sequence[tuple[Goal, Steerer]], prompt: str) -> list[str]:
     if request.decoding == "plain" or request.state_target is False:
         return []
-    sentences = (
-        statement(goal) for goal, steerer in guided if request.state_target or steerer.calibration.stated
-    )
-    return [sentence for sentence in sentences if sentence]
+    heeded = [
+        (goal, each.calibration) for goal, each in guided if request.state_target or each.calibration.stated
+    ]
+    sentences = filter(None, (statement(goal, calibration, prompt) for goal, calibration in heeded))
+    # An English sentence would pull the answer to another language's question into English.
+    return [each for each in sentences if request.state_target or is_english(prompt) or not is_english(each)]

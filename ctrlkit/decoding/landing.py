@@ -39,8 +39,7 @@ class Landing:
     def slack(self, goal: Goal, value: float | None) -> tuple[float, float]:
         """The slack at this value, and the target's width."""
         direction = goal.dial.direction
-        margin = goal.dial.tolerance(goal.lower) if goal.lower == goal.upper else 0.0
-        near, far = (goal.lower - margin, goal.upper + margin)[::direction]
+        near, far = (goal.lower - goal.margin, goal.upper + goal.margin)[::direction]
         value = goal.dial.trained[direction < 0] if value is None else value
         least, most = (near - value) * direction / self.unit, (far - value) * direction / self.unit
         if math.isinf(most):

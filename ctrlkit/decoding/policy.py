@@ -10,7 +10,10 @@ from ctrlkit.core.dial import Goal
 from ctrlkit.core.tidiness import is_laid_out, is_open
 from ctrlkit.core.tracker import Prefix, Tracker
 from ctrlkit.decoding.candidates import Place
+from ctrlkit.decoding.closing import Closing
+from ctrlkit.decoding.freshness import RECENT, is_circling, worn_penalties
 from ctrlkit.decoding.loops import loop_penalties
+from ctrlkit.decoding.pacing import Pacing
 from ctrlkit.decoding.runaways import runaway_penalties
 from ctrlkit.decoding.statement import Echoes
 from ctrlkit.decoding.steering import Reading, Steerer
@@ -24,6 +27,11 @@ _FRAGMENT = 4
 _STALLED = 5
 _HOPELESS = 24
 _BREAK = 0.75
+_INSISTING = 2.0
+"""Both as shares of the reach."""
+_SECTION = 120
+"""In tokens. With this many still to write, an answer that would end gets a new section."""
+_BLOCK_ENDS = ("\n```", "}", '"]', "\n]")
 _DESPERATE = 0.002
 """A single pass runs on, rather than take a mark that is this much less likely than a rare one."""
 Shortlist = list[tuple[int, float]]
@@ -40,7 +48,7 @@ class Draft:
     unguided: bool = field(default=False, kw_only=True)
     """Whether the model is let go its own way, to see if that fits."""
     closing: dict[int, float] = field(default_factory=dict, kw_only=True)
-    """At each position where a count steered, the model's own probability of a closing mark."""
+    """At each position where a count steered, the model's own probability of ending the sentence or line."""
     refused: list[int] = field(default_factory=list, kw_only=True)
     """The positions where the model would have ended, had its count not been short."""
 
@@ -50,12 +58,14 @@ class Draft:
 
     @property
     def may_end_unmarked(self) -> bool:
-        """Whether it stops on a phrase, a list item or a block of code, which need no full stop."""
+        """Whether it stops on a phrase, a list item, code or JSON, which need no full stop."""
         text = self.end.text[-_TAIL * 4 :]
         is_phrase = self.end.length <= PHRASE and not any(
             p.sentence_ended for p in self.prefixes[-PHRASE - 1 :]
         )
-        return text[-1:] not in ",:;-" and (is_phrase or ends_on_list_item(text) or text.endswith("\n```"))
+        return text[-1:] not in ",:;-" and (
+            is_phrase or ends_on_list_item(text) or text.endswith(_BLOCK_ENDS)
+        )
 
     @property
     def takes_a_mark(self) -> bool:
@@ -105,6 +115,12 @@ class Policy:
         # The search judges every ending for itself, and would rather have a doubtful one than none.
         self._least_closing = 0.0 if mode == "search" else self._rare_closing * _DESPERATE
         self.usual_closing = min((each.usual_closing for each in calibrations), default=None)
+        lined = [i for each, i in self.guided.items() if each.dial.gauge and each.dial.gauge.has_lines]
+        self._pacing = (
+            Pacing(goals, lined[0], vocabulary, _INSISTING * self._reach)
+            if lined and self.restrains
+            else None
+        )
 
     def start(self) -> Draft:
         return Draft([], [self.tracker.start(from_prompt=True)])
@@ -124,10 +140,10 @@ class Policy:
         return any(goal.progress(prefix.values[index]) > 0 for index, goal in self._caps)
 
     def ends_properly(self, draft: Draft, length: int) -> bool:
-        """Whether the first `length` tokens leave nothing open, and their last mark wasn't forced."""
+        """Whether the first `length` tokens leave nothing open, and their ending wasn't forced."""
         end = draft.prefixes[length]
         mark = next((i for i in range(length, 0, -1) if not draft.prefixes[i].sentence_ended), 0)
-        forced = end.sentence_ended and draft.closing.get(mark, 1.0) < self._rare_closing
+        forced = draft.closing.get(mark, 1.0) < self._rare_closing
         return bool(end.text) and not forced and not is_open(end.text)
 
     def stalls(self, draft: Draft, tokens: int) -> bool:
@@ -144,28 +160,67 @@ class Policy:
         return not draft.end.text or (-1 in progress and 1 not in progress)
 
     def penalties(self, draft: Draft) -> dict[int, float]:
-        penalties: dict[int, float] = {}
-        if self.restrains and (self.guided or draft.unguided):
-            pressed = self._leans or self.holds_back_end(draft)
-            penalties = runaway_penalties(draft.tokens, draft.end.raw, self._prompt, self.vocabulary, pressed)
-        elif self.restrains:
-            penalties = loop_penalties(draft.tokens, draft.end.raw, self._prompt, self.vocabulary)
+        held = self.holds_back_end(draft)
+        penalties = self._repeat_penalties(draft, held) if self.restrains else {}
         if self._presence or self._frequency:
             for token, count in Counter(draft.tokens[len(draft.tokens) - draft.end.length :]).items():
                 penalties[token] = penalties.get(token, 0.0) + self._presence + count * self._frequency
         penalties |= dict.fromkeys(self._echoes.forbidden(draft.end.raw), math.inf)
-        if self._leans and any(p.sentence_ended for p in draft.prefixes[-_FRAGMENT:]) and draft.takes_a_mark:
-            # Sentences of a word or two would move many attributes, and ruin the text.
-            penalties |= dict.fromkeys(self.vocabulary.encoder.mark_ids, self._reach / 2)
-        if self.restrains and not draft.unguided and self.stalls(draft, _HOPELESS):
-            # A miss that the search can rewind is better than a page of marks.
-            penalties |= dict.fromkeys(self.vocabulary.stops, -3 * self._reach)
-        if self.holds_back_end(draft):
+        if self.restrains and self.guided and not draft.unguided:
+            penalties |= self._shape_penalties(draft, held)
+        if held:
             penalties |= dict.fromkeys(self.vocabulary.stops, math.inf)
             # A model that may not stop would otherwise fill the gap with more marks.
             if self.guided and draft.end.sentence_ended:
                 penalties |= dict.fromkeys(self.vocabulary.encoder.mark_ids, math.inf)
         return penalties
+
+    def _repeat_penalties(self, draft: Draft, held: bool) -> dict[int, float]:
+        tokens, text, vocabulary = draft.tokens, draft.end.raw, self.vocabulary
+        if not (self.guided or draft.unguided):
+            return loop_penalties(tokens, text, self._prompt, vocabulary)
+        strained = held and (bool(draft.refused) or draft.end.length > RECENT)
+        penalties = runaway_penalties(tokens, text, self._prompt, vocabulary, self._leans or strained)
+        is_long = bool(self.guided) and not draft.unguided and draft.end.length > RECENT
+        if (strained or is_long) and not is_laid_out(text):
+            for token, penalty in worn_penalties(tokens, draft.prefixes, vocabulary).items():
+                penalties[token] = penalties.get(token, 0.0) + penalty
+        return penalties
+
+    def _shape_penalties(self, draft: Draft, held: bool) -> dict[int, float]:
+        """Where a guided answer's sentences, sections, items and brackets may end."""
+        end, vocabulary = draft.end, self.vocabulary
+        penalties: dict[int, float] = {}
+        if self._leans and any(p.sentence_ended for p in draft.prefixes[-_FRAGMENT:]) and draft.takes_a_mark:
+            # Sentences of a word or two would move many attributes, and ruin the text.
+            penalties |= dict.fromkeys(vocabulary.encoder.mark_ids, self._reach / 2)
+        # A miss that the search can rewind is better than a page of marks, and an end better than a loop.
+        if self.stalls(draft, _HOPELESS) or (end.sentence_ended and not held and self._is_spent(draft)):
+            penalties |= dict.fromkeys(vocabulary.stops, -3 * self._reach)
+        if self._pacing:
+            penalties |= self._pacing.penalties(draft.prefixes, bool(draft.refused))
+        elif end.raw.endswith("\n##"):
+            penalties |= dict.fromkeys(vocabulary.breaks, math.inf)
+        elif (
+            draft.refused[-1:] == [len(draft.tokens) - 1]
+            and end.raw.endswith("\n")
+            and self._is_far_short(end)
+        ):
+            # After its last paragraph a model has only farewells left, but under a heading it finds a subject.
+            penalties[vocabulary.heading] = -_INSISTING * self._reach
+        for steerer, closing in self._closings(draft).items():
+            penalties |= closing.penalties(steerer.tokens_a_unit, _BREAK * self._reach)
+        return penalties
+
+    def _is_spent(self, draft: Draft) -> bool:
+        return is_circling(draft.tokens) and not is_open(draft.end.text)
+
+    def _is_far_short(self, end: Prefix) -> bool:
+        return any(
+            -self.goals[i].error(end.values[i] or 0) * steerer.dial.direction * steerer.tokens_a_unit
+            > _SECTION
+            for steerer, i in self.guided.items()
+        )
 
     def paragraph_bonus(self, draft: Draft) -> float:
         """For a new paragraph, if the model would end here but may not.
@@ -173,17 +228,24 @@ class Policy:
         On the same line it would go on with farewells and emoji. After a break it finds more to say.
         """
         end = draft.end
-        between = end.text and not (end.pending or ends_inside_word(end.raw) or end.raw.endswith("\n\n"))
-        return self._reach * _BREAK if self.guided and between and self.holds_back_end(draft) else 0.0
+        between = end.text and not (
+            end.pending or ends_inside_word(end.raw) or end.raw.endswith(("\n\n", "#"))
+        )
+        if not (self.guided and between and self.holds_back_end(draft)):
+            return 0.0
+        insists = self._pacing.is_short(end) if self._pacing else self._is_far_short(end)
+        return self._reach * (_INSISTING if insists else _BREAK)
 
     def place(self, draft: Draft, readings: Mapping[Steerer, Reading]) -> Place:
         end, counting = draft.end, any(steerer.dial.direction for steerer in readings)
+        # Where an item is due to end, the answer isn't.
+        could_end = counting and not (self._pacing and self._pacing.is_short(end))
         return Place(
             ends_inside_word(end.raw),
             bool(end.pending),
             draft.takes_a_mark,
-            end.sentence_ended and counting and not is_open(end.text),
-            counting and draft.may_end_unmarked and not is_open(end.text[-4 * _TAIL :]),
+            end.sentence_ended and could_end and not is_open(end.text),
+            could_end and draft.may_end_unmarked and not is_open(end.text[-4 * _TAIL :]),
             not self.holds_back_end(draft),
             counting,
             self._reach,
@@ -196,8 +258,20 @@ class Policy:
         # Marks and spaces never overshoot, so a guide would go on with them for ever.
         if draft.unguided or self.stalls(draft, _STALLED):
             return {}
-        found = {
-            steerer: Reading(self.goals[index], draft.end, self.tracker, index, draft.tokens)
-            for steerer, index in self.guided.items()
-        }
+        closings, found = self._closings(draft), {}
+        for steerer, index in self.guided.items():
+            aim = self._pacing.aim(draft.prefixes, index) if self._pacing else self.goals[index]
+            if steered := closings[steerer].aim if steerer in closings else aim:
+                found[steerer] = Reading(steered, draft.end, self.tracker, index, draft.tokens)
         return {steerer: reading for steerer, reading in found.items() if steerer.is_active(reading)}
+
+    def _closings(self, draft: Draft) -> dict[Steerer, Closing]:
+        """For each guided cap that JSON is nearing."""
+        if not self.capped or draft.unguided or not draft.end.text.startswith(("{", "[", "```")):
+            return {}
+        return {
+            steerer: Closing(goal, index, draft.end, self.tracker, self.vocabulary)
+            for steerer, index in self.guided.items()
+            if (goal := self.goals[index]).is_cap
+            and steerer.is_active(Reading(goal, draft.end, self.tracker, index))
+        }

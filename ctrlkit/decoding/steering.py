@@ -12,6 +12,7 @@ from ctrlkit.core.dial import Dial, Goal
 from ctrlkit.core.tracker import Prefix, Tracker
 from ctrlkit.decoding.candidates import Candidates, Floats
 from ctrlkit.decoding.effects import Effects, place_of
+from ctrlkit.decoding.facts import Facts
 from ctrlkit.decoding.landing import Landing
 from ctrlkit.decoding.vocabulary import Vocabulary
 from ctrlkit.model.forecast import Forecast
@@ -65,6 +66,11 @@ class Steerer:
         """About how many tokens an answer needs to meet the goal."""
         return 0
 
+    @property
+    def tokens_a_unit(self) -> float:
+        """For a count."""
+        return self.calibration.typical / self.calibration.unit
+
     def weighed(self, terms: Floats) -> Floats:
         return self.calibration.strength * terms
 
@@ -93,7 +99,7 @@ class CountSteerer(Steerer):
 
     def tokens_for(self, goal: Goal) -> int:
         amount = abs(goal.reachable[self.dial.direction > 0] - self.dial.trained[self.dial.direction < 0])
-        return round(amount / self.calibration.unit * self.calibration.typical)
+        return round(amount * self.tokens_a_unit)
 
     def is_active(self, reading: Reading) -> bool:
         return self._landing.slack(reading.goal, reading.value)[0] <= self._landing.horizon
@@ -104,8 +110,8 @@ class CountSteerer(Steerer):
         added = np.round(self._own_effects(readings, candidates) * self.dial.direction / landing.unit)
         left = slacks - added
         # A remembered effect can be wrong in context, which matters only within a token of the target.
-        near = np.isin(rows, rows[(left <= 1) & (slacks >= 0)]) & ~candidates.stops
-        for index in np.flatnonzero(near):
+        near = (np.bincount(rows, (left <= 1) & (slacks >= 0))[rows] > 0) & ~candidates.stops
+        for index in np.flatnonzero(near).tolist():
             reading = readings[rows[index]]
             after = reading.tracker.extend(reading.prefix, [int(candidates.tokens[index])])[0]
             left[index] = landing.slack(reading.goal, after.values[reading.column])[0]
@@ -123,6 +129,10 @@ class CountSteerer(Steerer):
 
 class LevelSteerer(Steerer):
     """For any other attribute. Its term is how much nearer to the target a token is forecast to lead."""
+
+    def __init__(self, dial: Dial, guide: Guide, vocabulary: Vocabulary) -> None:
+        super().__init__(dial, guide, vocabulary)
+        self._facts = Facts(vocabulary)
 
     def is_active(self, reading: Reading) -> bool:
         return bool(self._error(reading)) or reading.goal.lower == reading.goal.upper
@@ -142,6 +152,7 @@ class LevelSteerer(Steerer):
             row[: min(len(reading.tokens), _RECENT)] = reading.tokens[-_RECENT:]
         repeats = np.flatnonzero((recent[candidates.rows] == candidates.tokens[:, None]).any(1) & (terms > 0))
         terms[[i for i in repeats if self._vocabulary.starts_word(int(candidates.tokens[i]))]] = 0
+        terms = self._facts.spare(terms, [each.prefix for each in readings], candidates)
         return np.where(candidates.stops, 0.0, terms)
 
     def weighed(self, terms: Floats) -> Floats:

@@ -31,6 +31,8 @@ class Vocabulary:
         self.unprintable = cache(partial(_known, encoder.unprintable_ids))
         self.paragraph = encoder.encode_text("a\n\nThe")[len(self._anchor)]
         """The first token of a break between paragraphs."""
+        self.line = encoder.encode_text("a\nThe")[len(self._anchor)]
+        self.heading = encoder.encode_text("a\n## The")[len(encoder.encode_text("a\n"))]
         self._lines = sorted({encoder.encode_text(f"a{each}")[-1] for each in ("\n", "\n\n")})
         self._joins = np.full(len(encoder.tokenizer) + 1, -1, np.int8)
 

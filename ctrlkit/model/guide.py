@@ -29,6 +29,10 @@ class Calibration:
     """For a count, what one place on the forecast's grid stands for. Otherwise the values' spread."""
     typical: float
     """For a count, the tokens that one unit takes. Otherwise the value of a usual answer."""
+    modest: float = 0.0
+    """A count that is small enough to be stated as it is."""
+    overstatement: float = 1.0
+    """Past that, how many units the model has to be asked for, for each one that it writes."""
 
 
 @dataclass(frozen=True)

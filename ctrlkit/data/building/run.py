@@ -18,10 +18,11 @@ import numpy as np
 from ctrlkit.attributes.protocol import Attribute
 from ctrlkit.attributes.registry import get_gauges
 from ctrlkit.core.dial import number_text, plain_number
+from ctrlkit.core.language import languages
 from ctrlkit.core.terminal import progress
 from ctrlkit.data.building.bins import DEFAULT_BINS, MAX_BINS, Bins, Values
 from ctrlkit.data.building.evaluation_sets import HeldOut, read_evaluation_set, without_length_sentence
-from ctrlkit.data.building.filters import CODING_FILTERS, languages
+from ctrlkit.data.building.filters import CODING_FILTERS
 from ctrlkit.data.building.folder import BUILD, FORMAT, MANIFEST, RANGE, TRAIN, VALIDATION, write_records
 from ctrlkit.data.building.meter import Meter
 from ctrlkit.data.building.pool import Pool

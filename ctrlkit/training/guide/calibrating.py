@@ -7,6 +7,7 @@ spend on a token. The strength that spends it is found for each model and dial.
 import random
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,9 +18,10 @@ from ctrlkit.core.messages import Messages, user_text
 from ctrlkit.core.request import Request, Result
 from ctrlkit.core.tracker import Tracker
 from ctrlkit.decoding.candidates import Candidates, Floats
+from ctrlkit.decoding.statement import in_words
 from ctrlkit.decoding.steering import MOST_PUSH, Reading, steerer_for
 from ctrlkit.decoding.vocabulary import Vocabulary, ends_inside_word
-from ctrlkit.model.conditioning import instruction, with_instructions
+from ctrlkit.model.conditioning import with_instructions
 from ctrlkit.model.guide import Calibration, Guide
 from ctrlkit.training.guide.labels import Answer
 from ctrlkit.training.guide.lessons import ANSWER_TOKENS
@@ -30,12 +32,22 @@ COUNT_PRICE = 1.9
 LEVEL_PRICE = 0.9
 """In nats a token, while any other attribute is far from its target."""
 _STRENGTHS = np.geomspace(1, 256, 65)
+_FINE_UNIT = 3
 _LAST_STRETCH = 0.1
 _POSITIONS = 2000
 _LEAST_REACH = 4.0
 TRIALS = 10
 _HEEDED = 0.5
 """The share of the asked difference that answers must show."""
+_MOST_OVERSTATED = 2.0
+
+
+class Heeding(NamedTuple):
+    """The fields of a `Calibration` that say how a target is put in words."""
+
+    stated: bool = False
+    modest: float = 0.0
+    overstatement: float = 1.0
 
 
 def thresholds(recordings: Sequence[Recording], answers: Sequence[Answer]) -> Calibration:
@@ -92,8 +104,10 @@ def strength(
         return float(regrets.numpy()[np.arange(len(scores)), scores.argmax(1)].mean())
 
     prices = np.array([spent(each) for each in _STRENGTHS])
+    # Where a unit takes many tokens, few of them matter, and a price paid on each would buy only noise.
+    price = COUNT_PRICE * min(_FINE_UNIT / calibration.typical, 1) if dial.direction else LEVEL_PRICE
     # A dial that few tokens can move never spends its price, and gains nothing past its plateau.
-    wanted = min(COUNT_PRICE if dial.direction else LEVEL_PRICE, 0.7 * prices.max())
+    wanted = min(price, 0.7 * prices.max())
     # Landing, or a quarter of a spread toward the target, has to be worth any token within reach.
     return max(
         float(_STRENGTHS[(prices >= wanted).argmax()]),
@@ -103,11 +117,11 @@ def strength(
 
 def heeded(
     model: ControlledModel, prompts: Sequence[Messages], ends: Sequence[tuple[Dial, float, float]]
-) -> list[bool]:
-    """For each dial, whether asking in words for a low and a high value moves the model's answers apart."""
+) -> list[Heeding]:
+    """For each dial, what asking in words for a low and a high value does to the model's answers."""
     requests = [
         Request(
-            with_instructions(prompt, [instruction(dial, value)]), decoding="plain", max_tokens=ANSWER_TOKENS
+            with_instructions(prompt, [in_words(dial, value)]), decoding="plain", max_tokens=ANSWER_TOKENS
         )
         for dial, *values in ends
         for prompt in prompts
@@ -120,5 +134,8 @@ def heeded(
         asked = [user_text(prompt) for prompt in prompts for _ in (low, high)]
         values = np.array([dial.gauge.measure_prefix(next(texts), each, None)[0] for each in asked], float)
         shares = np.nan_to_num(np.diff(values.reshape(-1, 2))[:, 0] / ((high - low) or np.inf))
-        verdicts.append(bool(np.median(shares) >= _HEEDED and np.mean(shares > 0) >= 0.8))
+        stated = bool(np.median(shares) >= _HEEDED and np.mean(shares > 0) >= 0.8)
+        written = np.median(np.nan_to_num(values[1::2] - low)) / ((high - low) or np.inf)
+        overstatement = 1 / float(np.clip(written, 1 / _MOST_OVERSTATED, 1))
+        verdicts.append(Heeding(stated, low, overstatement) if stated and dial.direction else Heeding(stated))
     return verdicts

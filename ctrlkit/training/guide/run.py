@@ -39,6 +39,7 @@ logger = logging.getLogger(__name__)
 _SHARD = 32
 """Answers that are saved together, and that one process takes."""
 _HELD_OUT = 0.08
+_FEWEST_UNITS = 5
 _RECORDED = ("model", "method", "attribute_settings", "bounds", "answers", "max_rows", "max_length", "seed")
 
 
@@ -156,11 +157,13 @@ def _fit(
         ends.append((dial, *_low_and_high(dial, labels.typical, labels.unit)))
     trials = [row.messages for row in held_out_rows()[-calibrating.TRIALS :]]
     # A fine-tuned model already has its own way of being told.
-    verdicts = [False] * len(dials) if model.folder else calibrating.heeded(model, trials, ends)
-    for dial, stated in zip(dials, verdicts, strict=True):
+    verdicts = (
+        [calibrating.Heeding()] * len(dials) if model.folder else calibrating.heeded(model, trials, ends)
+    )
+    for dial, heeding in zip(dials, verdicts, strict=True):
         guide = guides[dial.name]
-        guides[dial.name] = replace(guide, calibration=replace(guide.calibration, stated=stated))
-        told = " The model heeds it in words too." * stated
+        guides[dial.name] = replace(guide, calibration=replace(guide.calibration, **heeding._asdict()))
+        told = " The model heeds it in words too." * heeding.stated
         logger.info("  %s can be set from %s.%s", dial.name, range_text(*dial.limits), told)
     return guides
 
@@ -170,7 +173,9 @@ def _low_and_high(dial: Dial, typical: float, unit: float) -> tuple[float, float
     values = [typical - unit, typical + unit]
     if dial.direction:
         least = dial.trained[dial.direction < 0]
-        values = [least + dial.direction * share * ANSWER_TOKENS * unit / typical for share in (0.15, 0.8)]
+        # What the model seldom adds by itself, such as a list's item, takes few tokens once asked for.
+        room = max(ANSWER_TOKENS / typical, _FEWEST_UNITS) * unit
+        values = [least + dial.direction * share * room for share in (0.15, 0.8)]
     low, high = (dial.snap(float(f"{each:.2g}")) for each in np.clip(values, *dial.trained))
     return low, high
 

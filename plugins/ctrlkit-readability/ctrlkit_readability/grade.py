@@ -14,6 +14,7 @@ _WORD = re.compile(r"[^\W_]+(?:(?:['.-]|(?<=\d)[,:](?=\d))[^\W_]+)*")
 _MARKDOWN = re.compile(r"^[ \t#>*_]*\d{1,3}[.)](?=[*_]*[ \t])|\]\([^\s)]*|```\w+", re.MULTILINE)
 # No cut is made where the rest would pass for the start of a numbered item.
 _SEAM = re.compile(r"\n| (?=[^\s\d#>*_])")
+_EASY = 8
 
 
 class Counts(NamedTuple):
@@ -60,6 +61,12 @@ class ReadingGrade(ctrlkit.BaseAttribute):
         "Write the response at a Flesch-Kincaid reading grade of {value}.",
         "The answer should have a reading grade level of {value}.",
     )
+
+    def in_words(self, value: float) -> str:
+        if value > _EASY:
+            return f"Write for reading grade {value:.0f}."
+        # Asked only for simple words, a model leaves facts out.
+        return f"Use short sentences and plain words, for reading grade {value:.0f}. Keep all details."
 
     def measure(self, text: str) -> float | None:
         return _grade(*_add(0, 0, text), _sentence_count().measure(text))

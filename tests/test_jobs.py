@@ -1,0 +1,160 @@
+"""What a guided answer's policy does for lists, JSON, long answers, facts and other languages."""
+
+import json
+import math
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tiny
+
+import ctrlkit
+from ctrlkit import Request
+from ctrlkit.core.language import is_english
+from ctrlkit.core.tidiness import unclosed_json
+from ctrlkit.decoding.candidates import Candidates
+from ctrlkit.decoding.facts import Facts
+from ctrlkit.decoding.freshness import is_circling
+from ctrlkit.decoding.statement import statement
+
+
+@pytest.fixture(scope="module")
+def guided(guide):
+    return tiny.open_toy(guide)
+
+
+@pytest.fixture(scope="module")
+def listing(pretrained, guide, tmp_path_factory):
+    rng = random.Random(0)
+    rows = [
+        {
+            "instruction": "the cat?",
+            "answer": "\n".join(f"- {tiny.sentence(rng, 3)}" for _ in range(i % 6 + 1)),
+        }
+        for i in range(96)
+    ]
+    items = tiny.train_guide(pretrained, tmp_path_factory.mktemp("items"), ["list_item_count"], data=rows)
+    return tiny.open_toy([guide, items])
+
+
+def after(model, controls, written):
+    policy = model.prepare(Request("the cat?", controls, "single-pass")).policy
+    draft = policy.start()
+    for token in model.vocabulary.encoder.encode_text(written):
+        policy.feed(draft, token)
+    return policy, draft
+
+
+def penalty(model, policy, draft, text):
+    return policy.penalties(draft).get(model.vocabulary.encoder.encode_text(text)[0], 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "opener"),
+    [("", "1."), ("1. a\n2. b\n   - c\n", "3."), ("Tips:\n- a\n", "-"), ("**9.** a\n", "**10.")],
+)
+def test_a_list_goes_on_as_it_began(text, opener):
+    assert ctrlkit.get_attribute("list_item_count").next_line(text) == opener
+
+
+@pytest.mark.parametrize(("items", "sign"), [(3, -1), (2, 1)])
+def test_another_item_is_begun_only_while_the_list_is_short(listing, items, sign):
+    policy, draft = after(listing, {"list_item_count": items}, "- the cat.\n- the dog.\n\n")
+    assert np.sign(penalty(listing, policy, draft, "-")) == sign
+
+
+def test_a_length_is_shared_out_among_the_items(listing):
+    controls = {"list_item_count": 3, "word_count": 18}
+    early, due = (after(listing, controls, each) for each in ("- the cat.", "- the big old red wet cat."))
+    assert penalty(listing, *early, "\n") > 0 > penalty(listing, *due, "\n")
+
+
+def test_a_model_that_writes_no_lists_is_brought_to_the_count(listing):
+    results = listing.generate_batch(["the cat?"] * 3, [{"list_item_count": n} for n in (2, 3, 5)])
+    assert [each.achieved["list_item_count"] for each in results] == [2, 3, 5]
+
+
+def test_what_json_owes_closes_it():
+    rng = random.Random(0)
+    for _ in range(50):
+        words = [rng.choice(["a", 'b "c"', "{d", "e]", "\\"]) for _ in range(3)]
+        text = json.dumps({"k": [words[0], {"m": words[1]}], "n": words[2]}, indent=rng.choice([None, 1]))
+        for word in words:
+            cut = text[: text.rindex(json.dumps(word)) + len(json.dumps(word)) - rng.randint(0, 1)]
+            json.loads(cut + "".join(unclosed_json(cut)))
+        assert unclosed_json(text) == []
+    assert unclosed_json('```json\n{"a": ["b') == ['"', "]", "}", "```"]
+    assert unclosed_json("[Note] the {cat") == []
+
+
+@pytest.mark.parametrize(("cap", "closes"), [(12, True), (90, False)])
+def test_a_json_string_is_closed_when_the_cap_is_near(guided, cap, closes):
+    policy, draft = after(guided, {"word_count": (None, cap)}, '{"a": "the big old wet red cat.')
+    assert (penalty(guided, policy, draft, '"') < 0) == closes
+
+
+@pytest.mark.parametrize(("words", "headed"), [(900, True), (30, False)])
+def test_an_answer_that_would_end_far_too_soon_gets_a_new_section(guided, words, headed):
+    policy, draft = after(guided, {"word_count": words}, "the cat.\n\n")
+    draft.refused.append(len(draft.tokens) - 1)
+    assert (penalty(guided, policy, draft, "#") < 0) == headed
+
+
+def test_a_heading_is_never_left_empty(guided):
+    policy, draft = after(guided, {"word_count": 900}, "the cat.\n\n##")
+    assert penalty(guided, policy, draft, "\n") == math.inf and not policy.paragraph_bonus(draft)
+
+
+def test_worn_words_cost_more_only_once_the_model_has_been_held(guided):
+    policy, draft = after(guided, {"word_count": 90}, "the dog likes cat. old fish likes rock. a")
+    assert not penalty(guided, policy, draft, " likes")
+    draft.refused.append(4)
+    assert penalty(guided, policy, draft, " likes") > 0 == penalty(guided, policy, draft, " dog")
+
+
+def test_circling():
+    assert is_circling([*range(20)] * 12) and not is_circling([*range(220), *range(20)])
+
+
+@pytest.mark.parametrize(
+    ("written", "options", "kept"),
+    [
+        ("the cat", [" runs", " sees", "4"], [1, 1, 0]),
+        ("the cat ", ["4", "a", "5"], [0, 0, 0]),
+        ("the cat sees 40", [" dog", "%", " cat"], [0, 0, 0]),
+        ("the cat.\n", ["T", "A", "a"], [1, 1, 1]),
+    ],
+)
+def test_a_style_is_not_bought_with_a_number_or_a_name(guided, written, options, kept):
+    _, draft = after(guided, {"word_count": 90}, written)
+    tokens = np.array([guided.vocabulary.encoder.encode_text(each)[0] for each in options])
+    never = np.zeros(3, bool)
+    candidates = Candidates(np.zeros(3, int), tokens, np.arange(3.0), never, never)
+    assert Facts(guided.vocabulary).spare(np.ones(3), [draft.end], candidates).tolist() == kept
+
+
+def test_a_model_that_writes_too_little_is_asked_for_more_unless_it_has_a_passage(guided):
+    calibration = replace(guided.steerers["word_count"].calibration, modest=10, overstatement=1.5)
+    goal = guided.dials["word_count"].goal
+    assert "70 words" in statement(goal(50), calibration, "the cat?")
+    assert "50 words" in statement(goal(50), calibration, "the cat " * 30)
+    assert "8 words" in statement(goal(8), calibration, "the cat?")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "english"),
+    [
+        ("Why is the sky blue?", True),
+        ("Explain gravity.", True),
+        ("2 + 2", True),
+        ("¿Por qué el cielo es azul?", False),
+        ("Warum ist der Himmel blau?", False),
+        ("天空为什么是蓝色的？", False),
+    ],
+)
+def test_an_english_sentence_is_put_only_before_an_english_prompt(guided, monkeypatch, prompt, english):
+    steerer = guided.steerers["word_count"]
+    monkeypatch.setattr(steerer, "calibration", replace(steerer.calibration, stated=True))
+    told = guided.conditioner.encoder.decode(guided.prepare(Request(prompt, {"word_count": 12})).prompt.ids)
+    assert is_english(prompt) == ("12 words" in told) == english
