@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from pathlib import Path
@@ -10,6 +11,13 @@ from ctrlkit.cli import main
 if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers already use every core.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Each fine-tuning run collects garbage several times, which would walk all that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
