@@ -160,8 +160,12 @@ def rewrites(bench: Bench) -> Table:
     told = [
         f"Rewrite this paragraph for reading grade {g}, keeping its meaning:\n\n{text}" for g, text in asked
     ]
-    for title, request in {"dial": (prompts, controls), "prompted": (told,)}.items():
-        results = bench.ask(f"rewrites, {title}", *request, max_tokens=300)
+    for title, request, stated in (
+        ("dial", (prompts, controls), None),
+        ("dial, stated", (prompts, controls), True),
+        ("prompted", (told,), None),
+    ):
+        results = bench.ask(f"rewrites, {title}", *request, max_tokens=300, state_target=stated)
         for first, grade in enumerate((5, 12)):
             own = results[first::2]
             pairs = zip(own, passages[first::2], strict=True)

@@ -200,7 +200,7 @@ class Policy:
         if self._pacing:
             penalties |= self._pacing.penalties(draft.prefixes, bool(draft.refused))
         elif end.raw.endswith("\n##"):
-            penalties |= dict.fromkeys(vocabulary.breaks, math.inf)
+            penalties |= dict.fromkeys([*vocabulary.breaks, *vocabulary.blanks], math.inf)
         elif (
             draft.refused[-1:] == [len(draft.tokens) - 1]
             and end.raw.endswith("\n")

@@ -60,6 +60,12 @@ class Vocabulary:
         """Tokens that close a sentence, a line or the answer."""
         return sorted({*self.encoder.mark_ids, *self._lines, *self.stops})
 
+    @cached_property
+    def blanks(self) -> list[int]:
+        """The usual tokens of nothing but space."""
+        found = (self.encoder.encode_text(f"a{each}")[-1] for each in (" ", "  ", " \n", " \n\n", "  \n"))
+        return sorted({token for token in found if self.text(token).isspace()})
+
     def _closers(self, size: int) -> list[NDArray[np.int64]]:
         """Those three kinds of token, apart."""
         return [_known(ids, size) for ids in (self.encoder.mark_ids, self._lines, self.encoder.stop_ids)]
