@@ -170,3 +170,14 @@ def test_a_guide_on_a_fine_tuned_model_needs_that_very_model(base, tmp_path):
     tiny.train_toy(base, tuned, seed=1, **options)
     with pytest.raises(CtrlkitError, match="wasn't trained on"):
         tiny.open_toy(folder)
+
+
+def test_the_closing_evaluation_asks_for_one_count_at_a_time(
+    cli, pretrained, tmp_path, brief_guides, monkeypatch
+):
+    asked = []
+    monkeypatch.setattr("ctrlkit.evaluate", lambda model, rows, **_: asked.extend(rows))
+    counts = ["--attribute", "word_count", "--attribute", "character_count"]
+    result = cli("train", *counts, "--model", pretrained, "--answers", 16, "--output", tmp_path / "run")
+    assert [list(row["controls"]) for row in asked[:2]] == [["word_count"], ["character_count"]]
+    assert result.output.count("--set") == 1

@@ -1,6 +1,7 @@
 """`ctrlkit train` and `ctrlkit sweep`."""
 
 import gc
+import random
 import shlex
 import time
 from pathlib import Path
@@ -11,8 +12,11 @@ import click
 import ctrlkit
 from ctrlkit.cli import options
 from ctrlkit.cli.options import SOURCE, option
+from ctrlkit.core.dial import Dial
 from ctrlkit.core.request import MODES
+from ctrlkit.data.starter_set import held_out_rows
 from ctrlkit.errors import CtrlkitError
+from ctrlkit.evaluation.cases import draw_targets, with_one_count
 from ctrlkit.store.card import example_value
 from ctrlkit.store.manifest import GUIDE, METHODS, read_record
 from ctrlkit.training import processes
@@ -89,17 +93,26 @@ def _evaluate_briefly(folder: Path, plan: TrainingPlan) -> None:
         trained = read_record(folder)["training"]
         hardware |= {"dtype": trained["dtype"], "batch_size": trained["batch_size"] // 4}
     model = ctrlkit.ControlledModel.from_pretrained(folder, load=False, **hardware)
+    dials = list(model.dials.values())
     if settings.eval_prompts and plan.gauges:
         if settings.data is not None and not plan.held_out:
             click.echo("The data has too few prompts to spare, so these are the built-in ones.", err=True)
-        records = as_records(plan.held_out) or None
+        records = as_records(plan.held_out) or _built_in_cases([d for d in dials if d.gauge])
         try:
             click.echo(ctrlkit.evaluate(model, records, limit=settings.eval_prompts, **settings.scoring))
         except CtrlkitError as error:
             click.echo(f"The model is saved, but its evaluation couldn't run. {error}", err=True)
-    targets = " ".join(f"--set {name}={example_value(dial)}" for name, dial in model.dials.items())
+    targets = " ".join(f"--set {dial.name}={example_value(dial)}" for dial in with_one_count(dials))
     command = f'ctrlkit generate {shlex.quote(str(folder))} "Why is the sky blue?" {targets}'
     click.echo(f"\nNext:\n  {command}", err=True)
+
+
+def _built_in_cases(dials: list[Dial]) -> list[dict[str, Any]]:
+    rng = random.Random(0)
+    return [
+        {"prompt": row.messages, "controls": draw_targets(with_one_count(dials, turn), {}, rng)}
+        for turn, row in enumerate(held_out_rows())
+    ]
 
 
 def _numbers(context: click.Context, parameter: click.Parameter, text: str | None) -> list[float] | None:

@@ -44,6 +44,12 @@ def draw_targets(dials: Sequence[Dial], ranges: Ranges, rng: random.Random) -> d
     return {dial.name: point_in(dial, ranges, rng.random()) for dial in dials}
 
 
+def with_one_count(dials: Sequence[Dial], turn: int = 0) -> list[Dial]:
+    """Counts take turns, since arbitrary targets for two of them, such as words and characters, conflict."""
+    counts = [dial for dial in dials if dial.direction]
+    return [dial for dial in dials if not dial.direction or dial is counts[turn % len(counts)]]
+
+
 def own_cases(rows: Sequence[Row], dials: Sequence[Dial], ranges: Ranges, seed: int) -> list[Case]:
     """A row's own targets; else what its answer measures; else, or with `ranges`, random targets."""
     rng = random.Random(seed)
