@@ -79,7 +79,8 @@ def test_any_subset_may_be_set_in_any_order_and_the_rest_are_free(eight):
 def test_an_impossible_pair_gets_a_finished_answer_that_names_the_miss(base, tmp_path):
     sentences = tiny.Counter(".", 6)
     sentences.name = "sentences"
-    model = tiny.open_toy(tiny.train_toy(base, tmp_path, ["word_count", sentences]), attributes=[sentences])
+    folder = tiny.train_toy(base, tmp_path, ["word_count", sentences], max_steps=600)
+    model = tiny.open_toy(folder, attributes=[sentences])
     result = model.generate("the cat?", {"word_count": 2, "sentences": 4})
     assert result.finish_reason == "stop" and result.missed
     assert result.missed == [
