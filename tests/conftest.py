@@ -20,6 +20,11 @@ def short_collections():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    # Extension modules report as leaks whatever is still frozen at exit.
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):
     import tiny

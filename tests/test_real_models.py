@@ -14,7 +14,7 @@ import ctrlkit
 from ctrlkit import ControlledModel
 from ctrlkit.core.defaults import SMALL_MODEL
 
-pytestmark = pytest.mark.real_model
+pytestmark = [pytest.mark.real_model, pytest.mark.slow]
 PROMPTS = [
     "Why is the sky blue?",
     "How do I boil an egg?",
