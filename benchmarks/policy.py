@@ -50,17 +50,19 @@ def record(checkpoint: str, asked: list[Request], path: Path) -> None:
 def replay(model: ControlledModel, asked: list[Request], steps: list) -> Counter:
     policies = [model.prepare(request).policy for request in asked]
     rows, spent = [(policy, policy.start()) for policy in policies], Counter()
+    # On a CPU, this leaves out the time that other programs take.
+    clock = time.thread_time if model.device.type == "cpu" else time.perf_counter
     for numbers, recorded, tokens in steps:
         logits, batch = send(recorded.clone(), model.device), [rows[number] for number in numbers]
         while logits.is_cuda and not torch.cuda.current_stream().query():
             pass
-        start = time.perf_counter()
+        start = clock()
         shortlists = editing.edit_logits(logits, batch)
-        edited = time.perf_counter()
+        edited = clock()
         for (policy, draft), token in zip(batch, tokens, strict=True):
             if token not in model.vocabulary.stops:
                 policy.feed(draft, token)
-        spent.update(editing=edited - start, feeding=time.perf_counter() - edited, tokens=len(tokens))
+        spent.update(editing=edited - start, feeding=clock() - edited, tokens=len(tokens))
         spent["same"] += sum(each[0][0] == token for each, token in zip(shortlists, tokens, strict=True))
     return spent
 
