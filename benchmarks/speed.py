@@ -9,6 +9,7 @@ import resource
 import statistics
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 
@@ -122,7 +123,7 @@ def ours(model: ControlledModel, dial: bool = True, **options) -> System:
     return run
 
 
-def peer(lm) -> System:
+def peer(lm, **options) -> System:
     tokenizer = loading.load_tokenizer(lm.name_or_path)
     tokenizer.padding_side = "left"
 
@@ -131,9 +132,8 @@ def peer(lm) -> System:
         inputs = tokenizer.apply_chat_template(
             chats, add_generation_prompt=True, padding=True, return_tensors="pt"
         )
-        lm.generate(
-            **inputs.to(lm.device), do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens
-        ).tolist()
+        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        lm.generate(**inputs.to(lm.device), do_sample=False, **lengths, **options).tolist()
         return tokens * len(prompts)
 
     return run
@@ -144,6 +144,7 @@ def compare(
 ) -> None:
     """Whole calls, prompts included. Rows run to about `length` tokens, so all sides do the same work."""
     table: dict[str, dict[str, str]] = {name: {} for name in systems}
+    made: Counter[str] = Counter()
     for size in sizes:
         for run in systems.values():
             run([prompts[-1 - i % len(prompts)] for i in range(size)], 8)
@@ -152,10 +153,14 @@ def compare(
             batch = [prompts[(repeat + i) % len(prompts)] for i in range(size)]
             for name, run in systems.items():
                 start = time.perf_counter()
-                rates[name].append(run(batch, length) / (time.perf_counter() - start))
+                tokens = run(batch, length)
+                rates[name].append(tokens / (time.perf_counter() - start))
+                made[name] += tokens
         for name in systems:
             table[name][f"Batch {size}"] = f"{statistics.median(rates[name]):,.0f}"
-    print_table(f"Decoding, tokens/s: {length} tokens a row, median of {repeats}", table)
+    for name in systems:
+        table[name]["Tokens a row"] = f"{made[name] / (repeats * sum(sizes)):.0f}"
+    print_table(f"Decoding, tokens/s: up to {length} tokens a row, median of {repeats}", table)
 
 
 def decoding(checkpoint: str, length: int, repeats: int, dtypes: list[str]) -> None:
