@@ -27,7 +27,8 @@ def _child(folder, work, step, kill, pipe):
     def watch(event, details):
         if event not in _CHANGES or (event == "open" and not details[2] & (os.O_WRONLY | os.O_RDWR)):
             return
-        if os.path.abspath(str(details[0])).startswith(str(folder)):
+        # A descriptor that is wrapped in a file object is no change: its path was seen when it was opened.
+        if not isinstance(details[0], int) and os.path.abspath(str(details[0])).startswith(str(folder)):
             if len(changes) == step:
                 pipe.send(None)
                 os.kill(os.getpid(), signal.SIGKILL) if kill else pipe.recv()
