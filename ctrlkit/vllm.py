@@ -1,10 +1,12 @@
 """Guides in stock vLLM: CTRLKIT_DIALS=RUN vllm serve MODEL --logits-processors ctrlkit.vllm:Dials"""
 
 import os
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import cache
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -30,8 +32,8 @@ class _Slot:
     goals: list[Goal]
     schema: Any
     follower: Follower | None = None
-    read: int = 0
-    """How many of its tokens have been read, the prompt's included."""
+    tokens: list[int] = field(default_factory=list)
+    """Those that have been read, the prompt's included."""
     reported: bool = False
 
 
@@ -45,6 +47,8 @@ class Dials(LogitsProcessor):
         check_model(manifest, vllm_config.model_config.model, vllm_config.model_config.revision)
         self._states = req_states
         self._slots: dict[int, _Slot] = {}
+        self._displaced: deque[_Slot] = deque(maxlen=2 * req_states.max_num_reqs)
+        """vLLM doesn't say whether a request has finished or was preempted, so the latest are kept."""
         names = ", ".join(dial.name for dial in manifest.dials)
         logger.info("ctrlkit's dials: %s.", names)
         for token in self._alarm:
@@ -59,7 +63,8 @@ class Dials(LogitsProcessor):
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
         """A request that was preempted comes here again, and its answer so far is read afresh."""
-        self._slots.pop(req_idx, None)
+        if earlier := self._slots.pop(req_idx, None):
+            self._displaced.append(earlier)
         if goals := _goals(sampling_params):
             form = sampling_params.structured_outputs
             self._slots[req_idx] = _Slot(goals, form and ({} if form.json_object else form.json))
@@ -91,20 +96,37 @@ class Dials(LogitsProcessor):
     def _catch_up(self, lengths: dict[int, int]) -> list[Follower]:
         """Feeds each request its new tokens, which are brought from the device all at once."""
         table = self._states.all_token_ids.gpu
-        spans = [np.arange(self._slots[i].read, length) + i * table.shape[1] for i, length in lengths.items()]
+        spans = [np.arange(len(self._slots[i].tokens), n) + i * table.shape[1] for i, n in lengths.items()]
         tokens = iter(table.take(send(np.concatenate(spans), table.device)).tolist())
         followers = []
-        for index, length in lengths.items():
-            slot = self._slots[index]
+        for index, span in zip(lengths, spans, strict=True):
+            slot, new = self._slots[index], list(islice(tokens, len(span)))
+            slot.tokens += new
             if slot.follower is None:
-                slot.read = int(self._states.prompt_len.np[index])
-                prompt = list(islice(tokens, slot.read))
-                slot.follower = Follower(self._guides, slot.goals, prompt, slot.schema, self._alarm)
-            for token in islice(tokens, max(length - slot.read, 0)):
-                slot.follower.feed(token)
-            slot.read = max(slot.read, length)
+                slot.follower = self._follow(slot, int(self._states.prompt_len.np[index]))
+            else:
+                for token in new:
+                    slot.follower.feed(token)
             followers.append(slot.follower)
         return followers
+
+    def _follow(self, slot: _Slot, prompt_length: int) -> Follower:
+        """A request has no id here. One that was preempted is known again by its targets and its tokens."""
+        follower = Follower(self._guides, slot.goals, slot.tokens[:prompt_length], slot.schema, self._alarm)
+        if not (answer := slot.tokens[prompt_length:]):
+            return follower
+        for token in answer:
+            follower.feed(token)
+        same = [
+            (len(each.tokens), each.follower)
+            for each in (*self._slots.values(), *self._displaced)
+            if each.follower
+            and (each.goals, each.schema) == (slot.goals, slot.schema)
+            and each.tokens[: len(slot.tokens)] == slot.tokens[: len(each.tokens)]
+        ]
+        if same:
+            follower.recall(max(same, key=itemgetter(0))[1])
+        return follower
 
     def _report(self, slot: _Slot) -> None:
         if slot.follower and slot.follower.error and not slot.reported:

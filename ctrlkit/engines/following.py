@@ -100,6 +100,11 @@ class Follower:
                 self.policy.feed(self.draft, token)
                 self._make_room()
 
+    def recall(self, earlier: "Follower") -> None:
+        """Takes from an earlier reading of the same answer what only its logits showed."""
+        if not (self.error or earlier.error):
+            self.draft.refused = [each for each in earlier.draft.refused if each < len(self.draft.tokens)]
+
     def allowed(self, shortlist: Shortlist | CtrlkitError) -> dict[int, float] | None:
         """Near a cap or after an error, the only tokens that may come next, with their logits."""
         with self._fence():
