@@ -73,7 +73,7 @@ def test_a_level_is_steered_beside_a_count(card_guide, pretrained, tmp_path):
         assert result.achieved == pytest.approx(result.controls, abs=0.15)
 
 
-def test_replayed_steps_give_the_cpus_text_as_rows_come_and_go_and_the_cache_moves(card_guide):
+def test_a_card_gives_the_cpus_text_as_rows_come_and_go_and_the_cache_moves(card_guide):
     requests = [*mixed_requests(40), Request("the cat?", {"word_count": 450}, "single-pass")]
     card, host = (
         tiny.open_toy(card_guide, device=d, dtype="float32", batch_size=12) for d in ("cuda", "cpu")
