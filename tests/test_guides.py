@@ -10,6 +10,8 @@ import torch
 from ctrlkit import ControlledModel, CtrlkitError, Request
 from ctrlkit.core.request import MODES
 from ctrlkit.decoding.editing import edit_logits, top_tokens
+from ctrlkit.decoding.endings import ending_costs
+from ctrlkit.decoding.search import Search
 from ctrlkit.decoding.steering import Steerer
 from ctrlkit.model.forecast import Forecast
 
@@ -187,3 +189,30 @@ def test_an_answer_that_stalls_on_marks_is_not_steered_and_is_then_ended(guided)
         policy.feed(draft, token)
         states.append((bool(policy.readings(draft)), policy.penalties(draft).get(encoder.terminator, 0) < 0))
     assert (states[2], states[10], states[-1]) == ((True, False), (False, False), (False, True))
+
+
+def test_a_guide_starts_gently_only_with_budget_to_try_again(guided):
+    def term(budget):
+        job = guided.prepare(Request("the cat?", {"word_count": 3}, budget=budget))
+        [trunk] = next(Search(job, None).run(None))
+        for token in guided.vocabulary.encoder.encode_text("the big"):
+            job.append(trunk, token)
+        logits = torch.full((1, len(guided.vocabulary.encoder.tokenizer)), -99.0)
+        noun, other = (guided.vocabulary.encoder.encode_text(each)[0] for each in (" cat", " old"))
+        logits[0, [noun, other]] = torch.tensor([0.0, 3.0])
+        edit_logits(logits, [(job.policy, trunk)])
+        assert (trunk.strain(noun), trunk.strain(other)) == (1, 0)
+        return float(logits[0, noun] - logits[0, other]) + 3
+
+    assert term(6) == pytest.approx(term(2) / 4, rel=1e-3) and term(6) > 0
+
+
+def test_forced_words_count_against_an_ending_but_less_than_a_miss(guided):
+    job = guided.prepare(Request("the cat?", {"word_count": 6}))
+    branches = [job.root() for _ in range(4)]
+    for branch, regret in zip(branches, (0, 3, 8, 90), strict=True):
+        for token in guided.vocabulary.encoder.encode_text("the big old wet red cat."):
+            job.append(branch, token)
+        branch.regrets[4] = {branch.tokens[4]: regret}
+    own, slight, forced, worst = ending_costs(job, branches, lambda contexts, _: [1.0] * len(contexts))
+    assert 0 == own == slight < forced < worst < 4

@@ -6,6 +6,9 @@ from typing import Any
 
 from ctrlkit.decoding.policy import Draft, Shortlist
 
+_UNNOTICED = 2.0
+"""In nats. A token that is this near to the model's favourite reads as well."""
+
 
 @dataclass(eq=False)
 class Branch(Draft):
@@ -27,6 +30,12 @@ class Branch(Draft):
     pause_past_target: bool = False
     pause_at_length: int | None = None
 
+    def strain(self, *instead: int, length: int | None = None) -> float:
+        """How hard a count has forced its wording, in nats. `instead` follows its first `length` tokens."""
+        tokens = [*self.tokens[:length], *instead]
+        regrets = (each.get(tokens[i], 0.0) for i, each in self.regrets.items() if i < len(tokens))
+        return sum(max(regret - _UNNOTICED, 0.0) for regret in regrets)
+
     def rewound(self, length: int) -> "Branch":
         return Branch(
             prefixes=self.prefixes[: length + 1],
@@ -39,5 +48,7 @@ class Branch(Draft):
             is_trunk=False,
             whole=[each for each in self.whole if each <= length],
             closing={i: each for i, each in self.closing.items() if i <= length},
+            regrets={i: each for i, each in self.regrets.items() if i <= length},
+            force=self.force,
             refused=[each for each in self.refused if each <= length],
         )

@@ -36,6 +36,10 @@ class Candidates:
         numbers, tokens = np.searchsorted(rows, self.rows[kept]), self.tokens[kept]
         return Candidates(numbers, tokens, self.regrets[kept], self.stops[kept], self.closes[kept]), kept
 
+    def regrets_of(self, row: int) -> dict[int, float]:
+        own = slice(*self.rows.searchsorted([row, row + 1]))
+        return dict(zip(self.tokens[own].tolist(), self.regrets[own].tolist(), strict=True))
+
     def first(self, values: Floats) -> Floats:
         """For each candidate, the value of its row's likeliest."""
         return values[np.searchsorted(self.rows, self.rows)]

@@ -138,13 +138,16 @@ def _scores(steered: Sequence[_Steered], seen: _Seen) -> tuple[Ids, Ids, Floats]
     top = Logits(seen.top.tokens[rows], seen.top.values[rows])
     closers = [Logits(tokens, values[rows]) for tokens, values in seen.closers]
     candidates, scores, closing = choose_candidates(places, steered[0].policy.vocabulary, top, *closers)
-    for each, place, chance in zip(steered, places, closing.tolist(), strict=True):
-        if place.counting:
+    for i, (each, chance) in enumerate(zip(steered, closing.tolist(), strict=True)):
+        if each.place.counting:
             each.draft.closing[len(each.draft.tokens)] = chance
+            if each.policy.minds_strain:
+                each.draft.regrets[len(each.draft.tokens)] = candidates.regrets_of(i)
     present = np.bincount(candidates.rows).nonzero()[0].tolist()
     for steerer, probes in seen.probes.items():
         if own := [i for i in present if steerer in steered[i].readings]:
             chosen, kept = candidates.of(own)
             terms = steerer.terms([steered[i].readings[steerer] for i in own], probes[rows[own]], chosen)
-            scores[kept] += steerer.weighed(terms)
+            forces = np.array([steered[i].draft.force for i in own])
+            scores[kept] += forces[chosen.rows] * steerer.weighed(terms)
     return rows[candidates.rows], candidates.tokens, scores

@@ -15,6 +15,10 @@ from ctrlkit.decoding.job import Job
 UNFINISHED = 6.0
 _DOUBTFUL = 2.5
 _UNTIDY = 1.0
+_STRAINED, _SLIGHT_STRAIN = 0.25, 1.5
+"""The cost of each nat by which a count has forced the wording, past a few."""
+_WORST_LANDING = 3.5
+"""Odd wording alone never costs as much as a missed count."""
 _LIKELY_MARK = 0.3
 _LIKELY_BREAK = 0.12
 _CONTEXT = 32
@@ -37,6 +41,8 @@ def ending_costs(job: Job, branches: Sequence[Branch], score: Score) -> list[flo
         costs[i] = _DOUBTFUL * math.tanh(doubt / _DOUBTFUL) + _UNTIDY * _is_untidy(branch)
         if job.policy.guided and not job.policy.ends_properly(branch, len(branch.tokens)):
             costs[i] += _UNTIDY
+        strain = _STRAINED * max(branch.strain() - _SLIGHT_STRAIN, 0.0)
+        costs[i] += (room := max(_WORST_LANDING - costs[i], 1e-6)) * math.tanh(strain / room)
     return costs
 
 

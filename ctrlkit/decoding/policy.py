@@ -52,6 +52,11 @@ class Draft:
     refused: list[int] = field(default_factory=list, kw_only=True)
     """The positions where the model would have ended, had its count not been short."""
 
+    force: float = field(default=1.0, kw_only=True)
+    """The share of their strength that guides use."""
+    regrets: dict[int, dict[int, float]] = field(default_factory=dict, kw_only=True)
+    """For the search, at each position where a count steered: each candidate's regret, by the model alone."""
+
     @property
     def end(self) -> Prefix:
         return self.prefixes[-1]
@@ -121,6 +126,8 @@ class Policy:
             if lined and self.restrains
             else None
         )
+        self.minds_strain = mode == "search" and bool(self.guided) and not (self._leans or self._pacing)
+        """Whether only a landing has reason to leave the model's own wording."""
 
     def start(self) -> Draft:
         return Draft([], [self.tracker.start(from_prompt=True)])
@@ -206,7 +213,7 @@ class Policy:
             and end.raw.endswith("\n")
             and self._is_far_short(end)
         ):
-            # After its last paragraph a model has only farewells left, but under a heading it finds a subject.
+            # After its last paragraph a model has only farewells left. Under a heading it finds a subject.
             penalties[vocabulary.heading] = -_INSISTING * self._reach
         for steerer, closing in self._closings(draft).items():
             penalties |= closing.penalties(steerer.tokens_a_unit, _BREAK * self._reach)

@@ -23,7 +23,7 @@ _MISSED_COUNT = 4.0
 _WIDTHS = (2, 3, 4, 6)
 _GUIDED_WIDTHS = (1, 1, 2, 2, 3)
 """Rivals in each round. A guide ranks its runners-up well, so fewer need trying at once."""
-_MOST_REGRET = 5.0
+_MOST_REGRET, _MOST_GUIDED_REGRET = 5.0, 8.0
 _SHORT_ANSWER = 64
 """A shorter answer gets the budget of one this long: an ending is no easier to find for being early."""
 _PATIENCE = 12
@@ -35,6 +35,10 @@ _OFF_TARGET = 8.0
 """The cost of being a whole range off, for an attribute that isn't a count."""
 _FORESIGHT = 2.5
 _FULL_ENOUGH = 0.7
+_GENTLE, _FIRMER = 0.25, 1.3
+"""A guide at full strength lands at once, in odd words. With the budget to try again, it starts at this share
+of its strength, which grows by that factor for each round that doesn't land."""
+_TIGHT_BUDGET = 2
 
 
 class _Turn(NamedTuple):
@@ -68,6 +72,8 @@ class Search:
                 return trunk
             trunk = trunk.rewound(max([self._job.settled, *trunk.whole[-1:]]))
             del trunk.alternatives[len(trunk.tokens) :]
+        elif self._policy.minds_strain and self._job.request.budget > _TIGHT_BUDGET:
+            trunk.force = _GENTLE
         while True:
             start = len(trunk.tokens)
             trunk.is_trunk, trunk.pause_at_sentence, trunk.pause_past_target = True, self._steers, True
@@ -104,7 +110,7 @@ class Search:
         costs = dict(zip([trunk], self._costs([trunk], ending), strict=True))
         turns: list[_Turn] = []
         widths = _GUIDED_WIDTHS if self._policy.guided else _WIDTHS
-        begun, unexplored = job.tokens_generated, [(trunk, start)]
+        begun, unexplored, force = job.tokens_generated, [(trunk, start)], trunk.force
         for attempt in itertools.count():
             if not self._worth_more(*min(costs.values(), key=sum), len(trunk.tokens), begun):
                 break
@@ -112,8 +118,11 @@ class Search:
             rivals = self._rivals(turns, widths[min(attempt, len(widths) - 1)])
             if not rivals:
                 break
+            lands = min(hard for hard, _ in costs.values()) < _MISSED_COUNT
+            force = force if lands else min(force * _FIRMER, 1.0)
             running, unexplored = [], [(rival, len(rival.tokens) + 1) for rival, _ in rivals]
             for rival, token in rivals:
+                rival.force = force
                 rival.pause_at_sentence, rival.pause_past_target = not ending, True
                 rival.pause_at_length = len(trunk.tokens) + REWIND if ending else trunk.pause_at_length
                 if job.append(rival, token):
@@ -172,6 +181,7 @@ class Search:
     def _turns(self, branch: Branch, start: int, ending: bool) -> Iterator[_Turn]:
         """Where the branch could have gone another way from `start` on, short of breaking a word."""
         text = self._policy.vocabulary.text
+        most = _MOST_GUIDED_REGRET if self._policy.minds_strain else _MOST_REGRET
         for position in range(start, len(branch.alternatives)):
             prefix, taken = branch.prefixes[position], branch.tokens[position : position + 1]
             inside_word = prefix.raw[-1:].isalnum()
@@ -181,9 +191,11 @@ class Search:
             # A late turn is cheap but has little room to change anything.
             place = 0.05 * distance + 3 / (1 + distance) if ending else 6 / (1 + distance)
             for token, regret in branch.alternatives[position]:
-                if regret < _MOST_REGRET and not (inside_word and text(token)[:1].isalnum()):
+                if regret < most and not (inside_word and text(token)[:1].isalnum()):
                     priority = branch.regret + regret + place + self._foresight(branch, position, token)
-                    yield _Turn(priority, branch, position, token, regret)
+                    yield _Turn(
+                        priority + branch.strain(token, length=position), branch, position, token, regret
+                    )
 
     def _foresight(self, branch: Branch, position: int, token: int) -> float:
         """What the other word would do to the cost if all else stayed. Measuring is cheaper than sampling."""
