@@ -12,7 +12,7 @@ from ctrlkit.core.request import MODES
 from ctrlkit.decoding.editing import edit_logits, top_tokens
 from ctrlkit.decoding.endings import ending_costs
 from ctrlkit.decoding.search import Search
-from ctrlkit.decoding.steering import Steerer
+from ctrlkit.decoding.steering import CountSteerer, Steerer
 from ctrlkit.model.forecast import Forecast
 
 ENDINGS = tuple(f"{noun}." for noun in tiny.NOUNS)
@@ -191,7 +191,9 @@ def test_an_answer_that_stalls_on_marks_is_not_steered_and_is_then_ended(guided)
     assert (states[2], states[10], states[-1]) == ((True, False), (False, False), (False, True))
 
 
-def test_a_guide_starts_gently_only_with_budget_to_try_again(guided):
+def test_a_guide_starts_gently_only_with_budget_to_try_again(guided, monkeypatch):
+    monkeypatch.setattr(CountSteerer, "terms", lambda self, readings, probes, candidates: candidates.regrets)
+
     def term(budget):
         job = guided.prepare(Request("the cat?", {"word_count": 3}, budget=budget))
         [trunk] = next(Search(job, None).run(None))
