@@ -22,7 +22,9 @@ function dialRow(name, target, outcome) {
   const row = element("tr");
   const value = outcome?.achieved[name];
   const band = outcome && Object.hasOwn(outcome.accepted, name) ? outcome.accepted[name] : null;
-  row.append(element("th", { scope: "row", textContent: name }));
+  const heading = row.appendChild(element("th", { scope: "row" }));
+  // On a narrow screen, a name breaks after an underscore.
+  heading.append(...name.split(/(?<=_)/).flatMap((part) => [part, element("wbr")]));
   row.insertCell().textContent = target === undefined ? "off" : inWords(target);
   row.insertCell().textContent = !outcome ? "" : value === null ? "not measured" : measured(value, band ?? []);
   const cell = row.insertCell();
