@@ -185,7 +185,7 @@ def _parses(text: str) -> bool:
 
 def json_objects(bench: Bench) -> Table:
     prompts, table = [row["prompt"] for row in bench.take(bench.written("json"))], {}
-    free = bench.ask("json, no dial", prompts)
+    free = bench.ask("json, no dial", prompts, max_tokens=160)
     table["no dial"] = {"Parses": share(_parses(each.text) for each in free)}
     for room, mode in (1.0, "search"), (1.0, "single-pass"), (0.75, "search"):
         title = f"cap at {room:.0%} of that, {mode}"
@@ -193,6 +193,9 @@ def json_objects(bench: Bench) -> Table:
         results = bench.ask(f"json, {title}", prompts, controls, decoding=mode)
         table[title] = {
             "Parses": share(_parses(each.text) for each in results),
+            "Of those that parse with no dial": share(
+                _parses(each.text) for each, own in zip(results, free, strict=True) if _parses(own.text)
+            ),
             "Broken, yet `complete`": share(each.complete and not _parses(each.text) for each in results),
         }
     return table

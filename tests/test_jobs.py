@@ -85,13 +85,21 @@ def test_what_json_owes_closes_it():
             json.loads(cut + "".join(unclosed_json(cut)))
         assert unclosed_json(text) == []
     assert unclosed_json('```json\n{"a": ["b') == ['"', "]", "}", "```"]
-    assert unclosed_json("[Note] the {cat") == []
+    assert unclosed_json("[Note] the {cat") == unclosed_json('{"a": 1} and "the') == []
 
 
 @pytest.mark.parametrize(("cap", "closes"), [(12, True), (90, False)])
 def test_a_json_string_is_closed_when_the_cap_is_near(guided, cap, closes):
     policy, draft = after(guided, {"word_count": (None, cap)}, '{"a": "the big old wet red cat.')
     assert (penalty(guided, policy, draft, '"') < 0) == closes
+
+
+def test_no_muddle_of_json_marks_breaks_the_policy(guided):
+    rng, marks = random.Random(0), ["{", "}", "[", "]", '"', "```", "\n", " cat.", ",", "\\"]
+    for _ in range(300):
+        written = rng.choice(["{", '["', "```json\n{"]) + "".join(rng.choices(marks, k=rng.randint(0, 8)))
+        policy, draft = after(guided, {"word_count": (None, 4)}, written)
+        assert not any(map(math.isnan, policy.penalties(draft).values()))
 
 
 @pytest.mark.parametrize(("words", "headed"), [(900, True), (30, False)])

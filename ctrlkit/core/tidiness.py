@@ -48,4 +48,6 @@ def unclosed_json(text: str) -> list[str]:
             owed.append('"')
         elif owed[-1:] == [mark]:
             owed.pop()
+        if not owed:
+            break
     return owed[::-1]
