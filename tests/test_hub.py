@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import pytest
 import tiny
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 
 from ctrlkit import ControlledModel, CtrlkitError
 from ctrlkit.store.hub import locate
@@ -105,6 +105,9 @@ def hub(monkeypatch, tmp_path):
     }
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
+    # Each library shares one client, which keeps the address that it was made with.
+    monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None)
     monkeypatch.setenv("HF_TOKEN", "not-a-real-token")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.chdir(tmp_path)
