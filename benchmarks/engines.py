@@ -31,7 +31,7 @@ ENGINES = "transformers", "llama.cpp", "vllm", "vllm-plugin", "stock-vllm"
 TEMPLATES = {
     "search": Request(""),
     # A logits processor can't add to the prompt.
-    "single-pass": Request("", decoding="single-pass", state_target=False, max_tokens=400),
+    "single-pass": Request("", decoding="single-pass", state_target=False),
     "plain": Request("", decoding="plain"),
     "no dial": Request(""),
 }
@@ -117,6 +117,7 @@ def main() -> None:
     parser.add_argument(
         "--free-tokens", type=int, default=64, help="the limit with no dial, and in plain mode"
     )
+    parser.add_argument("--tokens", type=int, default=400, help="the limit in the other modes")
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--vllm-options", type=json.loads, default={}, help="as a JSON object")
     parser.add_argument("--output", type=Path, default=Path("runs/engines"))
@@ -131,9 +132,7 @@ def main() -> None:
                 TEMPLATES[mode],
                 prompt=case.row.messages,
                 controls={} if mode == "no dial" else {NAME: min(case.controls[NAME], arguments.longest)},
-                max_tokens=arguments.free_tokens
-                if mode in ("plain", "no dial")
-                else TEMPLATES[mode].max_tokens,
+                max_tokens=arguments.free_tokens if mode in ("plain", "no dial") else arguments.tokens,
             )
             for case in cases
         ]

@@ -64,13 +64,14 @@ def main() -> None:
     parser.add_argument("--tries", type=int, default=8)
     parser.add_argument("--only", choices=("dial", "retrying"))
     parser.add_argument("--temperature", type=float, default=0.7)
+    parser.add_argument("--dtype")
     parser.add_argument("--gguf", help="run this file of the model on llama.cpp")
     parser.add_argument("--output", type=Path, default=Path("runs/retrying"))
     arguments = parser.parse_args()
     print(hardware())
 
     options = {"engine": "llama.cpp", "gguf": arguments.gguf} if arguments.gguf else {}
-    model = ControlledModel.from_pretrained(arguments.checkpoint, **options)
+    model = ControlledModel.from_pretrained(arguments.checkpoint, dtype=arguments.dtype, **options)
     dial = model.dials[NAME]
     cases = own_cases(evaluation_rows(arguments.file)[: arguments.limit], [dial], {}, 0)
 

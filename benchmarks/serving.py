@@ -5,10 +5,13 @@ python benchmarks/serving.py runs/word_count --gguf model.gguf
 Each server in turn gets the same prompts, seeds and token limit: all at once, and then one at a time.
 `transformers serve` runs the guide's model in float32, and `llama-server` the GGUF file. Neither has dials,
 so their answers can end sooner: the table shows the mean length. ctrlkit runs each in turn.
+
+With a GPU and the `vllm` extra, `--only vllm vllm-plugin ctrlkit-vllm` shows what dials cost in vLLM.
 """
 
 import argparse
 import asyncio
+import os
 import shutil
 import socket
 import statistics
@@ -31,6 +34,7 @@ from ctrlkit.store.hub import locate
 from ctrlkit.store.manifest import read_manifest
 
 SERVERS = ("ctrlkit", "ctrlkit-llama", "transformers", "transformers-batched", "llama-server")
+VLLM_SERVERS = ("vllm", "vllm-plugin", "ctrlkit-vllm")
 _SECONDS_TO_START = 300
 
 
@@ -127,6 +131,12 @@ def with_dials(requests: list[dict], words: int, decoding: str, limited: bool) -
     ]
 
 
+def for_plugin(requests: list[dict], words: int) -> list[dict]:
+    return [
+        each | {"extra_body": {"vllm_xargs": {"word_count": words + i}}} for i, each in enumerate(requests)
+    ]
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -134,7 +144,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("checkpoint", help="a word_count guide")
     parser.add_argument("--gguf", help="its model, for llama.cpp")
     parser.add_argument("--llama-server", default="llama-server", help="the program's path")
-    parser.add_argument("--only", nargs="+", choices=SERVERS, default=SERVERS)
+    parser.add_argument("--only", nargs="+", choices=SERVERS + VLLM_SERVERS, default=SERVERS)
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=64, help="the limit on each answer")
     parser.add_argument("--temperature", type=float, default=0.7)
@@ -164,7 +174,14 @@ def main() -> None:
         # Left alone, the paged cache takes most of the machine's memory.
         cache = ["--cb-block-size", "32", "--cb-num-blocks", str(clients * (tokens // 32 + 8))]
         slots = ["--parallel", str(clients), "--ctx-size", str(clients * (tokens + 256))]
+        sizes = {"max-model-len": 2 * tokens + 1024, "max-num-seqs": clients}
+        stock = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", base]
+        stock += [f"--{name}={value}" for name, value in sizes.items()]
+        os.environ["CTRLKIT_DIALS"] = str(checkpoint)
         commands = {
+            "vllm": stock,
+            "vllm-plugin": [*stock, "--logits-processors", "ctrlkit.vllm:Dials"],
+            "ctrlkit-vllm": [*ours, "--engine=vllm", *(f"--engine-option={k}={v}" for k, v in sizes.items())],
             "ctrlkit": [*ours, *exact],
             "ctrlkit-llama": [*ours, "--engine", "llama.cpp", "--gguf", arguments.gguf],
             "transformers": peer,
@@ -172,6 +189,9 @@ def main() -> None:
             "llama-server": [arguments.llama_server, "-m", arguments.gguf, "--threads", str(threads), *slots],
         }
         titles = {
+            "vllm": "`vllm serve`",
+            "vllm-plugin": "`vllm serve` with dials",
+            "ctrlkit-vllm": "ctrlkit on vLLM",
             "ctrlkit": "ctrlkit",
             "ctrlkit-llama": f"ctrlkit on llama.cpp, {file}",
             "transformers": "`transformers serve`",
@@ -191,7 +211,7 @@ def main() -> None:
                         requests, tokens * 2 // 3, "search", limited=False
                     )
             else:
-                loads = {label: requests}
+                loads = {label: for_plugin(requests, tokens) if name == "vllm-plugin" else requests}
             with running(commands[name], Path(scratch, "log")) as url:
                 for title, load in loads.items():
                     table[title] = asyncio.run(measure(url, load, arguments.warm_up))
