@@ -23,6 +23,7 @@ from ctrlkit.export.gguf_tokenizer import add_tokenizer
 from ctrlkit.model.conditioning import Tokens
 
 llama_cpp = pytest.importorskip("llama_cpp")
+Context = pytest.importorskip("ctrlkit.engines.llama_cpp.native").Context
 pytestmark = pytest.mark.slow
 
 FLOAT32_CACHE = {"type_k": "f32", "type_v": "f32", "flash_attn": False}
@@ -92,8 +93,10 @@ def write_lfm2(base, path):
     ("architecture", "changes"), [("llama", {}), ("granitemoehybrid", MULTIPLIERS), ("lfm2", {})]
 )
 def test_logits_stay_the_models_own_as_rows_fork_rewind_and_outgrow_the_cache(
-    tmp_path, file_of, architecture, changes
+    tmp_path, file_of, monkeypatch, architecture, changes
 ):
+    restore, restored = Context.restore, []
+    monkeypatch.setattr(Context, "restore", lambda *each: restored.append(restore(*each)) or restored[-1])
     base = tiny.make_base(tmp_path / "base", architecture, initializer_range=0.2, **changes)
     file = write_lfm2(base, tmp_path / "lfm2.gguf") if architecture == "lfm2" else file_of(base)
     options = {
@@ -133,7 +136,7 @@ def test_logits_stay_the_models_own_as_rows_fork_rewind_and_outgrow_the_cache(
         elif rows:
             rows = [ids + some(1) for ids in rows]
             check(runner.step([ids[-1] for ids in rows], None), rows)
-    assert runner._context.cells > 256
+    assert runner._context.cells > 256 and restored and all(restored)
 
 
 def test_generate_and_evaluate_run_on_a_quantised_file(cli, guide, file, jsonl, tmp_path):

@@ -105,6 +105,18 @@ class Context:
     def forget(self, sequence: int) -> None:
         llama_cpp.llama_memory_seq_rm(self._memory, sequence, -1, -1)
 
+    def save(self) -> ctypes.Array[ctypes.c_uint8]:
+        """The cells in use, with their sequences."""
+        state = (ctypes.c_uint8 * llama_cpp.llama_state_get_size(self._pointer))()
+        llama_cpp.llama_state_get_data(self._pointer, state, len(state))
+        return state
+
+    def restore(self, state: ctypes.Array[ctypes.c_uint8]) -> bool:
+        """Returns whether it could. If not, the cache is empty."""
+        if not (restored := bool(llama_cpp.llama_state_set_data(self._pointer, state, len(state)))):
+            llama_cpp.llama_memory_clear(self._memory, False)
+        return restored
+
     def read(self, entries: Sequence[Entry]) -> list[NDArray[np.float32]] | None:
         """The logits that were asked for, or None, with nothing changed, if the cache is too full."""
         llama_cpp.llama_batch_ext_clear(self._batch)

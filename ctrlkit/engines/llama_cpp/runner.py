@@ -90,12 +90,16 @@ class LlamaRunner:
     def _context_for(self, busy: set[_Row]) -> Context:
         """llama.cpp allocates a cache whole, so it starts small, and a larger one replaces it at need."""
         needed = sum(len(row.tokens) for row in busy)
-        if self._context and needed * 5 // 4 > self._context.cells:
-            self._drop_cache()
-        if self._context is None:
+        if self._context and needed * 5 // 4 <= self._context.cells:
+            return self._context
+        state, held = self._context.save() if self._context else None, self._held
+        self._drop_cache()
+        self._context = Context(self._model, self._parameters, max(self._first_cells, 2 * needed))
+        if state and self._context.restore(state):
+            self._held = held
+        else:
             for row in busy:
                 row.sequence = None
-            self._context = Context(self._model, self._parameters, max(self._first_cells, 2 * needed))
         return self._context
 
     def _drop_cache(self) -> None:
