@@ -42,7 +42,9 @@ def main() -> None:
 
     if arguments.prompted:
         told = [[instruction(base.dials[NAME], sample["controls"][NAME])] for sample in samples]
-        results = base.generate_batch(list(map(with_instructions, prompts, told)), decoding="plain")
+        results = base.generate_batch(
+            list(map(with_instructions, prompts, told, strict=True)), decoding="plain"
+        )
         save_samples(arguments.output, "prompted", [result.to_dict() for result in results])
     if arguments.judge == "none":
         return

@@ -103,7 +103,7 @@ class ControlledModel:
         revision: str | None = None,
         token: str | None = None,
         **options: Any,
-    ) -> "ControlledModel":
+    ) -> ControlledModel:
         """Opens a checkpoint: a folder, or a Hub id, which `revision` and `token` go with.
 
         A list of them combines guides that were trained apart.
@@ -116,11 +116,11 @@ class ControlledModel:
         return model.load() if load else model
 
     @classmethod
-    def from_base(cls, name: str, **options: Any) -> "ControlledModel":
+    def from_base(cls, name: str, **options: Any) -> ControlledModel:
         """Any chat model as it is, with no dials, on the same decode loop."""
         return cls(loading.base_manifest(name), None, **options)
 
-    def untuned(self) -> "ControlledModel":
+    def untuned(self) -> ControlledModel:
         """The base model, with dials that act only through decoding. It shows what training buys."""
         options: dict[str, Any] = self._hardware | {"batch_size": self.batch_size, "fast": self._fast}
         options |= {"engine": self.engine_name, "gguf": self.gguf, "engine_options": self.engine_options}
@@ -160,7 +160,7 @@ class ControlledModel:
         file = self.gguf and (self.gguf.name, self.gguf.stat().st_size)
         return digest([own, self.engine_name, file, self.engine_options.get("quantization")])
 
-    def load(self) -> "ControlledModel":
+    def load(self) -> ControlledModel:
         _ = self.engine
         return self
 

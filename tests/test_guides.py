@@ -164,7 +164,7 @@ def test_a_stated_target_cannot_be_copied_into_the_answer(guided, prompt, writte
 def test_the_quick_top_tokens_are_the_top_tokens():
     logits = torch.randn(5, 64 * 200, generator=torch.Generator().manual_seed(0))
     logits[0, :40] += 10
-    assert all(map(torch.equal, top_tokens(logits, 32), logits.topk(32)))
+    assert all(map(torch.equal, top_tokens(logits, 32), logits.topk(32), strict=True))
 
 
 @pytest.mark.parametrize(("wish", "expected"), [(20.0, "\n"), (0.0, "~")])

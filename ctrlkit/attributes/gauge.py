@@ -139,20 +139,20 @@ class Gauge:
             raise CtrlkitError(f"{self} clamped {value} to {clamped!r}. Make `clamp` return a finite number.")
         return clamped
 
-    def configured(self, settings: Mapping[str, Any]) -> "Gauge":
+    def configured(self, settings: Mapping[str, Any]) -> Gauge:
         wanted = {**self.settings, **settings}
         if unknown := sorted(wanted.keys() - self.settings.keys()):
             known = ", ".join(self.settings) or "none"
             raise CtrlkitError(f"{self} has no setting '{unknown[0]}'. Its settings: {known}.")
         return self if wanted == self.settings else self.rebuilt(wanted)
 
-    def rebuilt(self, settings: Mapping[str, Any]) -> "Gauge":
+    def rebuilt(self, settings: Mapping[str, Any]) -> Gauge:
         new = self._call("configure", **settings)
         if getattr(new, "name", None) != self.name:
             raise CtrlkitError(f"{self} got {new!r} from `configure`. Return an attribute of the same name.")
         return replace(self, attribute=new)
 
-    def with_tokenizer(self, tokenize: Callable[[str], Sized]) -> "Gauge":
+    def with_tokenizer(self, tokenize: Callable[[str], Sized]) -> Gauge:
         return replace(self, tokenize=tokenize) if self.uses_tokens else self
 
     def measure(self, text: str, prompt: str = "", tokens: int | None = None) -> float | None:
@@ -171,7 +171,7 @@ class Gauge:
                 found = list(self.attribute.measure_batch(batch, **sight))
             if len(found) != len(batch):
                 raise CtrlkitError(f"{self} gave {len(found)} values for {len(batch)} texts. Fix the plugin.")
-            values += map(self._checked, found, batch)
+            values += map(self._checked, found, batch, strict=True)
         return values
 
     def measure_prefix(

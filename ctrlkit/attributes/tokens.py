@@ -38,7 +38,7 @@ class TokenCount(BaseAttribute):
         """`model` names a tokenizer for commands that run no model."""
         self.settings = {"model": model}
 
-    def configure(self, model: object = None) -> "TokenCount":
+    def configure(self, model: object = None) -> TokenCount:
         return TokenCount(None if model is None else str(model))
 
     def measure(self, text: str, tokens: int | None = None) -> int:

@@ -130,7 +130,7 @@ def speed(gauge: Gauge) -> Remark:
 def measure_batch(gauge: Gauge) -> None:
     texts = (*ORDINARY, *EMPTY, LONG, *UNICODE, ORDINARY[0])
     prompts = [(PROMPT, OTHER_PROMPT)[index % 2] for index in range(len(texts))]
-    expected = list(map(gauge.measure, texts, prompts))
+    expected = list(map(gauge.measure, texts, prompts, strict=True))
     found = gauge.measure_all(texts, prompts)
     _agree(gauge, expected, found, "in a batch", "Give the same values, in the order of the texts.", texts)
 

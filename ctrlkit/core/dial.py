@@ -43,7 +43,7 @@ class Dial:
     def span(self) -> float:
         return self.bounds[1] - self.bounds[0]
 
-    def with_tokenizer(self, tokenize: Callable[[str], Sized]) -> "Dial":
+    def with_tokenizer(self, tokenize: Callable[[str], Sized]) -> Dial:
         return replace(self, gauge=self.gauge.with_tokenizer(tokenize)) if self.gauge else self
 
     def position(self, value: float) -> float:
@@ -64,7 +64,7 @@ class Dial:
             return declared
         return 0.0 if self.step else DEFAULT_TOLERANCE * self.span
 
-    def goal(self, target: Target, clamp: bool = False) -> "Goal":
+    def goal(self, target: Target, clamp: bool = False) -> Goal:
         lower, upper = _ends(self.name, target)
         least, most = self.limits
         if any(end is not None and not is_number(end) for end in (lower, upper)):

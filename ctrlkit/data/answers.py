@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def answer_each(
-    model: "ControlledModel", requests: Sequence[Request], journal: Journal
+    model: ControlledModel, requests: Sequence[Request], journal: Journal
 ) -> Iterator[Result | CtrlkitError]:
     """As `generate_each`, but the model is asked only for what the journal lacks."""
     done = len(journal.records)

@@ -50,7 +50,7 @@ def covered_range(values: Sequence[float], bounds: tuple[float, float]) -> tuple
     array = np.asarray(values, dtype=np.float64)
     cells = _bins((array - bounds[0]) / (bounds[1] - bounds[0]), 2 * BINS)
     counts = np.bincount(cells)
-    enough = np.flatnonzero(counts >= min(5, counts.max(), 1 + len(array) // 100))
+    enough = np.flatnonzero(counts >= min(5, int(counts.max()), 1 + len(array) // 100))
     inside = array[(cells >= enough[0]) & (cells <= enough[-1])]
     return float(inside.min()), float(inside.max())
 

@@ -58,7 +58,7 @@ class Batch:
                 self._requests.append(request := row_request(row, index, template, self._names))
                 self._goals.append(manifest.goals(request.controls, request.clamp))
 
-    def answer(self, model: "ControlledModel") -> int:
+    def answer(self, model: ControlledModel) -> int:
         """Returns how many rows failed. Each of those has its error in its result."""
         for row, request in zip(self._rows, self._requests, strict=True):
             with at_row(row.number):
@@ -90,7 +90,7 @@ class Batch:
                     write_lines(ready, records)
         return sum("error" in record for record in records)
 
-    def _records(self, model: "ControlledModel", journal: Journal) -> Iterator[Record]:
+    def _records(self, model: ControlledModel, journal: Journal) -> Iterator[Record]:
         missed = 0
         for i, result in enumerate(answer_each(model, self._requests, journal)):
             if not isinstance(result, Result):

@@ -69,7 +69,7 @@ def from_json(value: object, example: str) -> Any:
     """A nested value, which a CSV file can only hold as JSON."""
     try:
         return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise CtrlkitError(f"it is not valid JSON. Write it like {example}.") from None
 
 

@@ -96,7 +96,7 @@ def _json_values(name: str, lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
                     raise _invalid_json(name, error, start, line) from None
                 text, counted, end = text[start:] + more, 0, 0
                 check_size(name, size=len(text))
-            except (RecursionError, ValueError):
+            except RecursionError, ValueError:
                 raise CtrlkitError(
                     f"{name}, line {line}: a value is nested too deeply, or a number is too long. Fix it."
                 ) from None

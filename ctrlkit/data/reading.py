@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ctrlkit.data.files import KINDS, file_records, kind_of
 from ctrlkit.data.hub import dataset_records, load_split
@@ -14,7 +14,6 @@ from ctrlkit.data.rows import Columns, Row
 from ctrlkit.data.shapes import Need, Shape, scope_of
 from ctrlkit.errors import CtrlkitError
 
-T = TypeVar("T")
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 TABLE_ROWS = 1000
@@ -36,7 +35,7 @@ def read_rows(
     return list(map(Shape(table, columns, need, extras).row, table.records))
 
 
-def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+def batched[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
     rest = iter(items)
     while batch := list(islice(rest, size)):
         yield batch

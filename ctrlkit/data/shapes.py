@@ -1,7 +1,7 @@
 """Which columns hold the prompt and the answer, and the row that they make."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from ctrlkit.core.messages import Messages
 from ctrlkit.data.cells import as_controls, as_json, as_number, as_text, as_turns, is_blank
@@ -10,7 +10,6 @@ from ctrlkit.data.rows import Columns, Row
 from ctrlkit.errors import CtrlkitError
 
 Need = Literal["both", "prompt", "answer"]
-T = TypeVar("T")
 
 PROMPTS = ("instruction", "prompt", "question", "query")
 ANSWERS = ("answer", "response", "output", "completion")
@@ -149,7 +148,7 @@ def _ambiguous(record: Record, columns: Sequence[str], option: str | None) -> Ct
     return CtrlkitError(f"{record.place}: the columns {filled} could each be meant. {remedy}.")
 
 
-def _one(
+def _one[T](
     record: Record, columns: Sequence[str], convert: Callable[[Any], T], option: str | None = None
 ) -> T | None:
     """The value that these columns hold, or None where all are blank."""

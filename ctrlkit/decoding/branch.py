@@ -36,7 +36,7 @@ class Branch(Draft):
         regrets = (each.get(tokens[i], 0.0) for i, each in self.regrets.items() if i < len(tokens))
         return sum(max(regret - _UNNOTICED, 0.0) for regret in regrets)
 
-    def rewound(self, length: int) -> "Branch":
+    def rewound(self, length: int) -> Branch:
         return Branch(
             prefixes=self.prefixes[: length + 1],
             rng=random.Random(self.rng.random()),

@@ -30,7 +30,7 @@ class Candidates:
     closes: Flags
     """Which of them end a sentence."""
 
-    def of(self, rows: Sequence[int]) -> tuple["Candidates", Flags]:
+    def of(self, rows: Sequence[int]) -> tuple[Candidates, Flags]:
         """Those of some rows, which are numbered afresh, and where they stand among all."""
         kept = np.bincount(rows, minlength=self.rows[-1] + 1)[self.rows] > 0
         numbers, tokens = np.searchsorted(rows, self.rows[kept]), self.tokens[kept]

@@ -12,7 +12,7 @@ class Stream:
         self._engine, self._job, self._sent = engine, job, 0
         engine.submit(job)
 
-    def __iter__(self) -> "Stream":
+    def __iter__(self) -> Stream:
         return self
 
     def __next__(self) -> str:

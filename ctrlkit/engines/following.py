@@ -100,7 +100,7 @@ class Follower:
                 self.policy.feed(self.draft, token)
                 self._make_room()
 
-    def recall(self, earlier: "Follower") -> None:
+    def recall(self, earlier: Follower) -> None:
         """Takes from an earlier reading of the same answer what only its logits showed."""
         if not (self.error or earlier.error):
             self.draft.refused = [each for each in earlier.draft.refused if each < len(self.draft.tokens)]
@@ -214,7 +214,10 @@ def steer(logits: Tensor, followers: Mapping[int, Follower]) -> None:
     own = logits.index_select(0, rows).float()
     edited, pairs = own.clone(), [(each.policy, each.draft) for each in going.values()]
     shortlists = edit_logits(edited[: len(going)], pairs) if going else []
-    choices = [*map(Follower.allowed, going.values(), shortlists), *map(Follower.ways_out, over.values())]
+    choices = [
+        *map(Follower.allowed, going.values(), shortlists, strict=True),
+        *map(Follower.ways_out, over.values()),
+    ]
     keep_only(edited, {row: tokens for row, tokens in enumerate(choices) if tokens})
     # A grammar may mask all that the policy allows. Then the model chooses among the rest.
     edited = torch.fmax(edited, own - _LAST_RESORT).masked_fill_(own.isneginf(), -torch.inf)

@@ -61,7 +61,7 @@ class Report:
     samples: list[dict[str, Any]]
 
     @classmethod
-    def read(cls, folder: Path) -> "Report":
+    def read(cls, folder: Path) -> Report:
         remedy = "Give a folder as `ctrlkit evaluate` wrote it."
         with explaining(f"Can't read an evaluation in {folder}", remedy):
             summary = read_figures(folder / SUMMARY)

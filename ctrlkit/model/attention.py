@@ -50,7 +50,7 @@ def _decodes_alike(lm: Any) -> bool:
         }
         last = Stepped(cache, places[-1:], len(places))
         found = lm(input_ids=ids[:, -1:], position_ids=places[None, -1:], use_cache=False, layout=last)
-    except (TypeError, RuntimeError):
+    except TypeError, RuntimeError:
         return False
     finally:
         lm.set_attn_implementation(lm.get_correct_attn_implementation(None))
@@ -89,7 +89,7 @@ class Packed:
     _masks: dict[tuple[Any, ...], Tensor] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, ids: Sequence[Sequence[int]], alike: int) -> "Packed":
+    def of(cls, ids: Sequence[Sequence[int]], alike: int) -> Packed:
         """The layout for sequences whose signals agree over their first `alike` tokens."""
         shared, limit = 0, min(alike, min(map(len, ids)) - 1) if len(ids) > 1 else 0
         while shared < limit and all(each[shared] == ids[0][shared] for each in ids):

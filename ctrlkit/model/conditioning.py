@@ -31,10 +31,10 @@ class Tokens:
     ids: list[int]
     signal: Signal  # (tokens, 3, dials)
 
-    def __getitem__(self, part: slice) -> "Tokens":
+    def __getitem__(self, part: slice) -> Tokens:
         return Tokens(self.ids[part], self.signal[part])
 
-    def followed_by(self, token: int, signal: Signal) -> "Tokens":
+    def followed_by(self, token: int, signal: Signal) -> Tokens:
         return Tokens([*self.ids, token], np.concatenate([self.signal, signal[None]]))
 
     @property

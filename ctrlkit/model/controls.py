@@ -45,7 +45,7 @@ class Interpolation(nn.Module):
         self.register_buffer("knots", knots)  # (3, knots): the place, 1/left and 1/right width
 
     @classmethod
-    def over(cls, lines: Sequence[tuple[int, Sequence[float]]]) -> "Interpolation":
+    def over(cls, lines: Sequence[tuple[int, Sequence[float]]]) -> Interpolation:
         """One line of knots for each `(source, places)`. A value past a line's end counts as that end."""
         sources, knots = [], []
         for source, places in lines:
@@ -56,7 +56,7 @@ class Interpolation(nn.Module):
                 knots.append((place, left, right))
         return cls(torch.tensor(sources, dtype=torch.long), torch.tensor(knots).reshape(-1, 3).T.contiguous())
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Interpolation":
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Interpolation:
         """Follows the model to its device, but not into 16 bits, which would move the knots."""
         self.source = fn(self.source)
         self.knots = self.knots.to(self.source.device)
@@ -81,7 +81,7 @@ class Controls(nn.Module):
         self.sites: list[int] = tensors["sites"].tolist()
 
     @classmethod
-    def create(cls, method: str, dials: Sequence[Dial], sites: Sequence[int], typical: Tensor) -> "Controls":
+    def create(cls, method: str, dials: Sequence[Dial], sites: Sequence[int], typical: Tensor) -> Controls:
         """New controls. `typical` is a sample of token embeddings, which sets the slots' place and scale."""
         count, width = len(dials), typical.shape[-1]
         places = (

@@ -48,7 +48,7 @@ class Guide:
         path.write_bytes(save(tensors, {"ctrlkit": json.dumps(notes)}))
 
     @classmethod
-    def load(cls, path: Path, fits: str | None) -> "Guide":
+    def load(cls, path: Path, fits: str | None) -> Guide:
         with safe_open(path, "pt") as file:
             notes = json.loads(file.metadata()["ctrlkit"])
             if notes["fits"] != fits:

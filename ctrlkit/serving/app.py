@@ -135,7 +135,7 @@ async def _read_body(request: Request, most: int) -> bytes:
                 body += chunk
                 if len(body) > most:
                     raise ApiError(413, "body_too_large", f"The body is over {most:,} bytes. Shorten it.")
-    except (TimeoutError, ClientDisconnect):
+    except TimeoutError, ClientDisconnect:
         message = f"The body didn't arrive within {_BODY_SECONDS} seconds. Send it again."
         raise ApiError(408, "body_timeout", message) from None
     return bytes(body)

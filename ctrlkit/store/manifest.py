@@ -59,7 +59,7 @@ class Manifest:
     tuned_model: str | None = None
     """For guides on a fine-tuned checkpoint: its folder or Hub id."""
     tuned_digest: str | None = None
-    tuned: "Tuned | None" = None
+    tuned: Tuned | None = None
     """That checkpoint, once it has been opened."""
 
     def goals(self, controls: Mapping[str, Target], clamp: bool = False) -> list[Goal]:

@@ -165,7 +165,7 @@ class Output:
             # An empty file, as mktemp leaves, holds nothing to lose.
             empty = self._real.is_file() and not self._real.stat().st_size
             names = {self._real.name} if empty else set(self.kind.files(self._real))
-        except (OSError, ValueError, LookupError, TypeError):
+        except OSError, ValueError, LookupError, TypeError:
             return []
         inside = (n for n in names if (self._folder / n).parent.resolve().is_relative_to(self._folder))
         return sorted(name for name in inside if (self._folder / name).is_file())

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.libraries import Library
@@ -16,7 +16,6 @@ from ctrlkit.libraries import Library
 torch, distributed = Library("torch"), Library("torch.distributed")
 transformers_logging = Library("transformers.utils.logging")
 
-T = TypeVar("T")
 
 _PATIENCE = timedelta(hours=1)
 """The others wait while the first process writes a whole model."""
@@ -60,7 +59,7 @@ def joined(device: Any) -> Iterator[None]:
         logger.setLevel(level)
 
 
-def on_first(work: Callable[[], T]) -> T:
+def on_first[T](work: Callable[[], T]) -> T:
     """Once every process is here, the first does `work`. All get its result, or its error."""
     if not launched():
         return work()

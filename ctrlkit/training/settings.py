@@ -99,7 +99,7 @@ class TrainingSettings:
         return {"columns": columns, "reference": self.reference, "interference_prompts": 0, "clamp": True}
 
     @classmethod
-    def create(cls, recipe: str | os.PathLike[str] | None = None, **options: Any) -> "TrainingSettings":
+    def create(cls, recipe: str | os.PathLike[str] | None = None, **options: Any) -> TrainingSettings:
         """A recipe's settings, with `options` on top. `attributes` may be one, or several."""
         if given := options.pop("attributes", None):
             options["attributes"] = list(given) if isinstance(given, list | tuple) else [given]

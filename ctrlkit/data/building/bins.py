@@ -25,7 +25,7 @@ class Bins:
     """0 where the values are not whole numbers."""
 
     @classmethod
-    def over(cls, bounds: tuple[float, float], count: int, values: Values) -> "Bins":
+    def over(cls, bounds: tuple[float, float], count: int, values: Values) -> Bins:
         lower, upper = bounds
         points = np.unique(np.append(values, bounds))
         step = 0 if (points % 1).any() else math.gcd(*(int(point - lower) for point in points))

@@ -18,7 +18,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     """None where the folder is not a built set."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
     return manifest if isinstance(manifest, dict) and manifest.get("format") == FORMAT else None
 

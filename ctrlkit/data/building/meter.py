@@ -1,7 +1,7 @@
 """The attribute that rows are binned by, and the processes that share the work on them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from joblib import Parallel, cpu_count, delayed
 
@@ -12,7 +12,6 @@ from ctrlkit.data.reading import batched
 from ctrlkit.data.rows import Row
 from ctrlkit.errors import check_count
 
-T = TypeVar("T")
 _LEAST_TASK = 16
 _TASKS_EACH = 4
 
@@ -26,7 +25,7 @@ class Meter:
         self.round = 1000 * min(self._workers, 16)
         """The most rows to hold at once."""
 
-    def map(self, function: Callable[..., list[T]], rows: Sequence[Row], *arguments: Any) -> list[T]:
+    def map[T](self, function: Callable[..., list[T]], rows: Sequence[Row], *arguments: Any) -> list[T]:
         """`function(rows, *arguments)`, computed in parts."""
         parts = list(batched(rows, max(_LEAST_TASK, -(-len(rows) // (_TASKS_EACH * self._workers)))))
         if self._workers == 1 or len(parts) < 2:

@@ -23,7 +23,7 @@ class Segment(NamedTuple):
 
     layers: Stacks
     start: int = 0
-    earlier: "Segment | None" = None
+    earlier: Segment | None = None
 
 
 def segments(memory: Memory, shared: int, lengths: Sequence[int]) -> list[Segment]:

@@ -27,7 +27,7 @@ class _Row:
     seen: Tokens
     memory: Any
     """The short runner's memory of at least `seen`, if there is one."""
-    batch: "_Batch | None" = None
+    batch: _Batch | None = None
 
 
 class _Batch:

@@ -106,7 +106,7 @@ class EndpointJudge:
                 return Opinion(cause, "refused")
             if status in (401, 403):
                 cause = f"status {status}: name a variable that holds its key with --api-key-env"
-        except (AttributeError, LookupError, TypeError, ValueError):
+        except AttributeError, LookupError, TypeError, ValueError:
             cause = "its reply is not a chat completion"
         raise CtrlkitError(
             f"The judge at {self._endpoint} failed ({cause}). Check --endpoint and --model. "

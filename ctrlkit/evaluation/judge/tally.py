@@ -36,7 +36,7 @@ class Judgement:
     pairs: list[dict[str, Any]]
 
     @classmethod
-    def read(cls, folder: Path) -> "Judgement":
+    def read(cls, folder: Path) -> Judgement:
         with explaining(f"Can't read {folder / JUDGEMENT}", "Judge again, with --overwrite."):
             judgement = cls(read_figures(folder / JUDGEMENT), list(read_lines(folder / "pairs.jsonl")))
             str(judgement)

@@ -42,7 +42,7 @@ class Answer:
     """At each position, the model's probability of ending the sentence there."""
 
     @classmethod
-    def of(cls, prompt: str, recording: Recording, encoder: ChatEncoder) -> "Answer":
+    def of(cls, prompt: str, recording: Recording, encoder: ChatEncoder) -> Answer:
         tokens, closers, tracker = (
             recording["tokens"].tolist(),
             recording["closers"],

@@ -56,7 +56,7 @@ class ClassifierSentiment(ctrlkit.BaseAttribute):
     def settings(self) -> dict[str, str]:
         return asdict(self)
 
-    def configure(self, **settings: object) -> "ClassifierSentiment":
+    def configure(self, **settings: object) -> ClassifierSentiment:
         # The command line reads `label=1` as a number.
         return ClassifierSentiment(**self.settings | {key: str(value) for key, value in settings.items()})
 
