@@ -120,6 +120,8 @@ PHRASE = " the big old wet red dog runs near the"
         ("", " -" * 30, " -", True),
         ("", " the" + " old" * 3, " old", True),
         ("", " the" + " old" * 2, " old", False),
+        ("", "电机、" * 3, "电", True),
+        ("", "用飞机电机，看飞机电", "机", False),
         ("", "0" * 30, "0", True),
         ("", " the big dog." * 2 + " the big", " dog", True),
         ("", " the big dog runs and the big", " dog", False),

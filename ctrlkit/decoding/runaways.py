@@ -16,6 +16,8 @@ _STUCK = 24
 """A short pattern that has gone on for this many tokens is a loop, whatever it is made of."""
 _LONGEST_PATTERN = 6
 _LONGEST_ADDRESS = 256
+_CLAUSE_ENDS = tuple("，、。；：！？")
+"""Chinese and Japanese put no space between words, so a repeat is left at one of these."""
 
 
 def runaway_penalties(
@@ -45,12 +47,13 @@ def runaway_penalties(
     laid_out = is_laid_out(text)
     if stuck and (stuck[1] == _LONGEST_MATCH or not laid_out):
         return {stuck[0]: _PENALTY * max(stuck[1], _STUCK)}
-    penalties = {}
+    penalties, starts_clause = {}, vocabulary.encoder.decode(tokens[-3:]).endswith(_CLAUSE_ENDS)
     for token, lengths in repeats.items():
         phrase = [*tokens[-min(max(lengths), _FREE_REPEAT) :], token]
         spared = is_spared(phrase, max(1, len(lengths) - (not pressed)), text, prompt, vocabulary)
         # Inside a word or an address there is no other way to go on, unless the repeat is very long.
-        avoidable = vocabulary.starts_word(token) or (pressed and sum(lengths) >= 2 * _STUCK)
+        at_a_boundary = starts_clause or vocabulary.starts_word(token)
+        avoidable = at_a_boundary or (pressed and sum(lengths) >= 2 * _STUCK)
         if avoidable and not (laid_out or spared):
             penalties[token] = _PENALTY * sum(length - free for length in lengths)
     return penalties
