@@ -32,12 +32,12 @@ def landed(model, **options):
     return sum(not result.missed and result.text.endswith(ENDINGS) for result in results)
 
 
-def test_a_guide_learns_control_and_loses_it_when_its_forecasts_are_mixed_up(guided, monkeypatch):
+def test_a_guide_learns_control_and_loses_it_when_its_forecasts_are_reversed(guided, monkeypatch):
     assert tiny.mean_error(guided) <= 0.3
     assert landed(guided, decoding="single-pass") >= len(TARGETS) - 1
     seeing = Forecast.__call__
-    monkeypatch.setattr(Forecast, "__call__", lambda *arguments: seeing(*arguments).flip(0))
-    assert landed(guided, decoding="single-pass") <= len(TARGETS) // 2
+    monkeypatch.setattr(Forecast, "__call__", lambda *arguments: -seeing(*arguments))
+    assert landed(guided, decoding="single-pass") <= len(TARGETS) // 4
     assert tiny.mean_error(guided.untuned()) > 4
 
 
