@@ -19,6 +19,11 @@ from ctrlkit.evaluation.report import show
 from ctrlkit.evaluation.scoring import ending_metrics, ending_verdicts, score
 
 NAME = "word_count"
+RUNS = {
+    f"{mode}{'-stated' * stated}": (mode, stated)
+    for mode in ("search", "single-pass")
+    for stated in (False, True)
+}
 
 
 def cells(results: list, goals: list, reference: Reference) -> tuple[dict[str, str], list[dict]]:
@@ -41,6 +46,8 @@ def main() -> None:
     parser.add_argument("files", nargs="+", help="the first also gives the short targets their prompts")
     parser.add_argument("--limit", type=int, help="rows of each file")
     parser.add_argument("--short", type=int, default=100, help="prompts that are asked for 1 to 10 words")
+    parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--gguf", help="runs on llama.cpp")
     parser.add_argument("--dtype")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--output", type=Path, default=Path("runs/accuracy"))
@@ -48,6 +55,7 @@ def main() -> None:
     print(hardware())
 
     options = {"dtype": arguments.dtype, "batch_size": arguments.batch_size}
+    options |= {"engine": "llama.cpp", "gguf": arguments.gguf} if arguments.gguf else {}
     model = ControlledModel.from_pretrained(arguments.checkpoint, **options)
     reference, table = Reference(DEFAULT_REFERENCE), {}
     files = {Path(path).stem: evaluation_rows(path)[: arguments.limit] for path in arguments.files}
@@ -56,9 +64,7 @@ def main() -> None:
     sets["1 to 10 words"] = [Case(row, {NAME: 1 + i % 10}) for i, row in enumerate(first)]
 
     # One queue for all sets keeps the batch full.
-    for mode, stated in itertools.product(
-        ("search", "single-pass"), (False, True)[: 1 + bool(model.steerers)]
-    ):
+    for mode, stated in [RUNS[name] for name in arguments.only if model.steerers or not RUNS[name][1]]:
         asked = {name: cases for name, cases in sets.items() if cases and (mode == "search" or name in files)}
         template = Request("", decoding=mode, state_target=stated)
         results, goals = map(iter, answer_cases(model, [*itertools.chain(*asked.values())], template))
