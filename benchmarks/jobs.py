@@ -260,6 +260,11 @@ def long(bench: Bench) -> Table:
         each = 1000 * (time.perf_counter() - begun) / result.tokens_kept
         table[title] = {"Words": str(result.achieved[WORDS]), "ms a kept token": f"{each:.1f}"}
         table[title] |= bench.cells([result], [controls])
+    # A step slows as the cache grows, with or without a dial. This is the long answer's average context.
+    stream = bench.model.stream(f"Summarise this.\n\n{result.text[: len(result.text) // 2]}", max_tokens=100)
+    times = [time.perf_counter() for _ in stream]
+    each = 1000 * (times[-1] - times[0]) / (stream.result.tokens_kept - 1)
+    table["no dial, after half of that text"] = {"ms a kept token": f"{each:.1f}"}
     return table
 
 

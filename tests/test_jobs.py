@@ -16,6 +16,7 @@ from ctrlkit.core.tidiness import unclosed_json
 from ctrlkit.decoding.candidates import Candidates
 from ctrlkit.decoding.facts import Facts
 from ctrlkit.decoding.freshness import is_circling
+from ctrlkit.decoding.sections import Sections
 from ctrlkit.decoding.statement import statement
 
 
@@ -111,7 +112,36 @@ def test_an_answer_that_would_end_far_too_soon_gets_a_new_section(guided, words,
 
 def test_a_heading_is_never_left_empty(guided):
     policy, draft = after(guided, {"word_count": 900}, "the cat.\n\n##")
+    draft.refused.append(len(draft.tokens) - 4)
     assert penalty(guided, policy, draft, "\n") == math.inf and not policy.paragraph_bonus(draft)
+
+
+@pytest.mark.parametrize(("written", "banned"), [("## cat", "."), ("## cat\n\n", "#")])
+def test_a_heading_is_no_sentence_and_has_a_body(guided, written, banned):
+    policy, draft = after(guided, {"word_count": 900}, f"the cat.\n\n{written}")
+    draft.refused.append(len(draft.tokens) - 1)
+    assert penalty(guided, policy, draft, banned) == math.inf
+
+
+def test_a_heading_names_a_new_subject_of_the_answer(tmp_path):
+    words = "Nectar Pollen Honeybee Assist Waxen nectar pollen honeybee assist waxen".split()
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(["##", *(f" {word}" for word in words)])
+    folder = tiny.make_base(tmp_path, vocab_size=len(tokenizer))
+    tokenizer.save_pretrained(folder)
+    vocabulary = ctrlkit.ControlledModel.from_base(folder, device="cpu").vocabulary
+    text = "the nectar pollen honeybee waxen.\n\n## Waxen\n\n" + "the cat. " * 20 + "the assist.\n\n##"
+    tokens = vocabulary.encoder.encode_text(text)
+    penalties = Sections(vocabulary, "Honeybees?", 9).penalties(tokens, text, [len(tokens) - 3])
+    assert {vocabulary.text(token) for token, each in penalties.items() if each < 0} == {" Nectar", " Pollen"}
+
+
+@pytest.mark.parametrize(("words", "gives_up"), [(900, True), (250, False)])
+def test_a_model_with_nothing_left_may_end_if_the_count_is_far_off(guided, words, gives_up):
+    policy, draft = after(guided, {"word_count": words}, " ".join(["the big cat."] * 80))
+    assert policy.holds_back_end(draft)
+    draft.refused += range(len(draft.tokens) - 120, len(draft.tokens), 10)
+    assert policy.holds_back_end(draft) != gives_up
 
 
 def test_worn_words_cost_more_only_once_the_model_has_been_held(guided):

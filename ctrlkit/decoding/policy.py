@@ -15,6 +15,7 @@ from ctrlkit.decoding.freshness import RECENT, is_circling, worn_penalties
 from ctrlkit.decoding.loops import loop_penalties
 from ctrlkit.decoding.pacing import Pacing
 from ctrlkit.decoding.runaways import runaway_penalties
+from ctrlkit.decoding.sections import Sections, is_exhausted
 from ctrlkit.decoding.statement import Echoes
 from ctrlkit.decoding.steering import Reading, Steerer
 from ctrlkit.decoding.vocabulary import Vocabulary, ends_inside_word
@@ -126,6 +127,7 @@ class Policy:
             if lined and self.restrains
             else None
         )
+        self._sections = Sections(vocabulary, prompt, _INSISTING * self._reach)
         self.minds_strain = mode == "search" and bool(self.guided) and not (self._leans or self._pacing)
         """Whether only a landing has reason to leave the model's own wording."""
 
@@ -159,9 +161,13 @@ class Policy:
         wordless = len(recent) == tokens and not any(map(self.vocabulary.is_wordy, reversed(recent)))
         return bool(self.guided) and wordless and not is_laid_out(draft.end.raw)
 
+    def gives_up(self, draft: Draft) -> bool:
+        """Whether a count could only be met with a long run of farewells."""
+        return is_exhausted(draft.tokens, draft.refused) and self._is_far_short(draft.end)
+
     def holds_back_end(self, draft: Draft) -> bool:
         """While a count is short, unless another is past: more text would trade one miss for another."""
-        if draft.end.length >= self._hold_until or self.stalls(draft, _HOPELESS):
+        if draft.end.length >= self._hold_until or self.stalls(draft, _HOPELESS) or self.gives_up(draft):
             return False
         progress = self.progress(draft.end)
         return not draft.end.text or (-1 in progress and 1 not in progress)
@@ -206,15 +212,8 @@ class Policy:
             penalties |= dict.fromkeys(vocabulary.stops, -3 * self._reach)
         if self._pacing:
             penalties |= self._pacing.penalties(draft.prefixes, bool(draft.refused))
-        elif end.raw.endswith("\n##"):
-            penalties |= dict.fromkeys([*vocabulary.breaks, *vocabulary.blanks], math.inf)
-        elif (
-            draft.refused[-1:] == [len(draft.tokens) - 1]
-            and end.raw.endswith("\n")
-            and self._is_far_short(end)
-        ):
-            # After its last paragraph a model has only farewells left. Under a heading it finds a subject.
-            penalties[vocabulary.heading] = -_INSISTING * self._reach
+        elif held and draft.refused and self._is_far_short(end) and not is_laid_out(end.raw):
+            penalties |= self._sections.penalties(draft.tokens, end.raw, draft.refused)
         for steerer, closing in self._closings(draft).items():
             penalties |= closing.penalties(steerer.tokens_a_unit, _BREAK * self._reach)
         return penalties

@@ -95,7 +95,7 @@ class Search:
         return branch.finish_reason is not None or 1 in self._policy.progress(branch.end)
 
     def _finish(self, trunk: Branch) -> Strategy:
-        if trunk.finish_reason == "length":
+        if trunk.finish_reason == "length" or self._policy.gives_up(trunk):
             return trunk
         best = yield from self._improve(trunk, 0, ending=True)
         if best.finish_reason is None and not self._policy.exceeds(best.end):

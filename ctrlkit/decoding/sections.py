@@ -1,0 +1,60 @@
+"""Starts a new section in an answer that would end far too soon.
+
+After its last paragraph a model has only farewells left. Under a heading that names one of the answer's own
+subjects, it finds more to say.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+from ctrlkit.decoding.vocabulary import Vocabulary
+
+_LOOK_BACK = 4096
+_FAREWELL = 48
+"""In tokens. The words this near to where the model would have ended are no subject."""
+_LONGEST_HEADING = 16
+_STEM = 5
+"""In letters. A shorter word is no subject, and two words that share this much are the same one."""
+_EXHAUSTED, _LATELY = 12, 240
+"""A model that would have ended this many times within so many tokens has nothing more to say."""
+
+
+def is_exhausted(tokens: Sequence[int], refused: Sequence[int]) -> bool:
+    return len(refused) >= _EXHAUSTED and len(tokens) - refused[-_EXHAUSTED] < _LATELY < len(tokens)
+
+
+class Sections:
+    def __init__(self, vocabulary: Vocabulary, prompt: str, push: float) -> None:
+        """`push` outweighs any of the model's wishes."""
+        self._vocabulary, self._prompt, self._push = vocabulary, prompt, push
+
+    def penalties(self, tokens: Sequence[int], text: str, refused: Sequence[int]) -> dict[int, float]:
+        """`refused` holds the positions where the model would have ended."""
+        if not refused or (since := len(tokens) - refused[-1]) > _LONGEST_HEADING:
+            return {}
+        vocabulary, line = self._vocabulary, text.rstrip().rpartition("\n")[2]
+        if text.endswith("\n"):
+            if line.startswith("#"):
+                return dict.fromkeys([vocabulary.heading, *vocabulary.blanks], math.inf)
+            return {vocabulary.heading: -self._push} if since == 1 else {}
+        if line == "##":
+            subjects = dict.fromkeys(self._subjects(tokens, refused), -self._push)
+            return subjects | dict.fromkeys([*vocabulary.breaks, *vocabulary.blanks], math.inf)
+        return dict.fromkeys(vocabulary.encoder.mark_ids, math.inf) if line.startswith("## ") else {}
+
+    def _subjects(self, tokens: Sequence[int], refused: Sequence[int]) -> set[int]:
+        """The answer's longer words, capitalised, that have begun no heading yet.
+
+        Under one of the prompt's own words, the model would write the same answer again.
+        """
+        vocabulary, encode = self._vocabulary, self._vocabulary.encoder.encode_text
+        start = max(len(tokens) - _LOOK_BACK, 0)
+        parting = {i for end in refused if end >= start for i in range(end - _FAREWELL, end)}
+        said = {tokens[i] for i in range(start, len(tokens)) if i not in parting}
+        asked = self._prompt[-_LOOK_BACK:].lower()
+        words = {vocabulary.text(token).lower() for token in said if vocabulary.starts_word(token)}
+        fresh = (word for word in words if len(word) > _STEM and word[1 : _STEM + 1] not in asked)
+        titles = (encode(f"a{word.title()}")[len(encode("a")) :] for word in fresh)
+        used = {token for mark, token in pairwise(tokens[start:]) if mark == vocabulary.heading}
+        return {title[0] for title in titles if len(title) == 1} - used
