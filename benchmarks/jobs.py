@@ -253,7 +253,7 @@ def languages(bench: Bench) -> Table:
 
 
 def long(bench: Bench) -> Table:
-    prompt, table = "Write a thorough history of seafaring, from the first rafts to container ships.", {}
+    prompt, table = "Write a thorough history of medicine, from the first healers to gene therapy.", {}
     for title, controls in {"no dial": {}, "4,000 words": {WORDS: 4000}}.items():
         begun = time.perf_counter()
         [result] = bench.ask(f"long, {title}", [prompt], [controls])

@@ -124,9 +124,9 @@ def test_a_heading_is_no_sentence_and_has_a_body(guided, written, banned):
 
 
 def test_a_heading_names_a_new_subject_of_the_answer(tmp_path):
-    words = "Nectar Pollen Honeybee Assist Waxen nectar pollen honeybee assist waxen".split()
+    words = ["nectar", "pollen", "honeybee", "assist", "waxen"]
     tokenizer = tiny.make_tokenizer()
-    tokenizer.add_tokens(["##", *(f" {word}" for word in words)])
+    tokenizer.add_tokens(["##", *(f" {word}" for word in [*words, *map(str.title, words)])])
     folder = tiny.make_base(tmp_path, vocab_size=len(tokenizer))
     tokenizer.save_pretrained(folder)
     vocabulary = ctrlkit.ControlledModel.from_base(folder, device="cpu").vocabulary
@@ -138,9 +138,13 @@ def test_a_heading_names_a_new_subject_of_the_answer(tmp_path):
 
 @pytest.mark.parametrize(("words", "gives_up"), [(900, True), (250, False)])
 def test_a_model_with_nothing_left_may_end_if_the_count_is_far_off(guided, words, gives_up):
-    policy, draft = after(guided, {"word_count": words}, " ".join(["the big cat."] * 80))
+    policy, draft = after(guided, {"word_count": words}, tiny.answer(random.Random(0), 240))
     assert policy.holds_back_end(draft)
     draft.refused += range(len(draft.tokens) - 120, len(draft.tokens), 10)
+    assert policy.holds_back_end(draft) != gives_up
+    policy, draft = after(guided, {"word_count": words}, " ".join(["the big cat."] * 80))
+    assert policy.holds_back_end(draft)
+    draft.refused.append(4)
     assert policy.holds_back_end(draft) != gives_up
 
 

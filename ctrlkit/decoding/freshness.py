@@ -38,8 +38,8 @@ def _is_topical(word: str) -> bool:
     return len(word.strip()) > _SHORT_WORD and word.islower()
 
 
-def is_circling(tokens: Sequence[int]) -> bool:
+def is_circling(tokens: Sequence[int], share: float = _CIRCLING) -> bool:
     """Whether much of what was written of late repeats itself."""
     recent = tokens[-RECENT:]
     runs = list(zip(*(recent[start:] for start in range(_RUN)), strict=False))
-    return len(runs) - len(set(runs)) > _CIRCLING * RECENT
+    return len(runs) - len(set(runs)) > share * RECENT
