@@ -18,6 +18,7 @@ from ctrlkit.decoding.facts import Facts
 from ctrlkit.decoding.freshness import is_circling
 from ctrlkit.decoding.sections import Sections
 from ctrlkit.decoding.statement import statement
+from ctrlkit.training.guide import calibrating
 
 
 @pytest.fixture(scope="module")
@@ -182,6 +183,18 @@ def test_a_model_that_writes_too_little_is_asked_for_more_unless_it_has_a_passag
     assert "70 words" in statement(goal(50), calibration, "the cat?")
     assert "50 words" in statement(goal(50), calibration, "the cat " * 30)
     assert "8 words" in statement(goal(8), calibration, "the cat?")
+
+
+def test_a_model_that_declines_a_long_answer_is_asked_for_less(guided, monkeypatch):
+    dial, prompts = guided.dials["word_count"], [[{"role": "user", "content": "the cat?"}]]
+    calibration = replace(guided.steerers["word_count"].calibration, stated=True)
+    most = calibrating.most_stated(guided, prompts * 3, dial, calibration)
+    assert 500 < most < 1100
+    told = [statement(dial.goal(n), replace(calibration, most_stated=most), "a") for n in (400, 4000)]
+    assert "400 words" in told[0] and f"{round(most)} words" in told[1]
+    monkeypatch.setattr(calibrating, "ANSWER_TOKENS", 1)
+    monkeypatch.setattr(calibrating, "with_instructions", lambda prompt, _: prompt)
+    assert calibrating.most_stated(guided, prompts, dial, calibration) is None
 
 
 @pytest.mark.parametrize(

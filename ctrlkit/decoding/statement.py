@@ -33,6 +33,8 @@ def statement(goal: Goal, calibration: Calibration, prompt: str) -> str | None:
     if calibration.overstatement > 1 and not _holds_as_much(goal, prompt):
         beyond = max((value - calibration.modest) * dial.direction, 0) * dial.direction
         value += beyond * (calibration.overstatement - 1)
+    if calibration.most_stated is not None and (value - calibration.most_stated) * dial.direction > 0:
+        value = calibration.most_stated
     return in_words(dial, dial.snap(value))
 
 

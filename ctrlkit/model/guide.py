@@ -33,6 +33,8 @@ class Calibration:
     """A count that is small enough to be stated as it is."""
     overstatement: float = 1.0
     """Past that, how many units the model has to be asked for, for each one that it writes."""
+    most_stated: float | None = None
+    """The furthest value to ask for in words, if the model declines a much longer answer."""
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,8 @@ TRIALS = 10
 _HEEDED = 0.5
 """The share of the asked difference that answers must show."""
 _MOST_OVERSTATED = 2.0
+_DAUNTING, _MANAGEABLE = 5000, 1100
+"""In tokens."""
 
 
 class Heeding(NamedTuple):
@@ -113,6 +115,22 @@ def strength(
         float(_STRENGTHS[(prices >= wanted).argmax()]),
         calibration.reach * (2 / 3 if dial.direction else 4 * MOST_PUSH),
     )
+
+
+def most_stated(
+    model: ControlledModel, prompts: Sequence[Messages], dial: Dial, calibration: Calibration
+) -> float | None:
+    """Asked for thousands of words, some models apologise and stop. They are asked for fewer."""
+    if not (calibration.stated and dial.direction and calibration.typical < _FINE_UNIT):
+        return None
+    least, a_token = dial.trained[dial.direction < 0], dial.direction * calibration.unit / calibration.typical
+    told = [in_words(dial, dial.snap(float(f"{least + _DAUNTING * a_token:.1g}")))]
+    requests = [
+        Request(with_instructions(each, told), decoding="plain", max_tokens=ANSWER_TOKENS) for each in prompts
+    ]
+    answers = list(model.generate_each(requests))
+    stops = any(isinstance(each, Result) and each.finish_reason == "stop" for each in answers)
+    return least + _MANAGEABLE * a_token if stops else None
 
 
 def heeded(

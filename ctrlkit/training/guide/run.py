@@ -161,8 +161,9 @@ def _fit(
         [calibrating.Heeding()] * len(dials) if model.folder else calibrating.heeded(model, trials, ends)
     )
     for dial, heeding in zip(dials, verdicts, strict=True):
-        guide = guides[dial.name]
-        guides[dial.name] = replace(guide, calibration=replace(guide.calibration, **heeding._asdict()))
+        heard = replace(guides[dial.name].calibration, **heeding._asdict())
+        heard = replace(heard, most_stated=calibrating.most_stated(model, trials, dial, heard))
+        guides[dial.name] = replace(guides[dial.name], calibration=heard)
         told = " The model heeds it in words too." * heeding.stated
         logger.info("  %s can be set from %s.%s", dial.name, range_text(*dial.limits), told)
     return guides
