@@ -143,3 +143,14 @@ def test_a_model_that_may_not_end_is_allowed_less_repetition(guided):
         encode(written), written, "", guided.vocabulary, pressed=True
     )
     assert not runaway_penalties(encode(written), written, "the big dog", guided.vocabulary, pressed=True)
+
+
+@pytest.mark.parametrize(
+    ("written", "following"), [("孙楠在比赛中的表现对比赛产生了重大影", "响"), (f"{PHRASE * 2} Gam", "a")]
+)
+def test_no_repeat_is_left_in_the_middle_of_a_word(guided, written, following):
+    encode, text = guided.conditioner.encoder.encode_text, f"{written}{following}。" * 4 + written
+    tokens = encode(text)
+    for token in encode(following):
+        assert token not in runaway_penalties(tokens, text, "", guided.vocabulary, pressed=True)
+        tokens.append(token)

@@ -47,13 +47,14 @@ def runaway_penalties(
     laid_out = is_laid_out(text)
     if stuck and (stuck[1] == _LONGEST_MATCH or not laid_out):
         return {stuck[0]: _PENALTY * max(stuck[1], _STUCK)}
-    penalties, starts_clause = {}, vocabulary.encoder.decode(tokens[-3:]).endswith(_CLAUSE_ENDS)
+    penalties, latest = {}, vocabulary.encoder.decode(tokens[-4:])[-1:]
+    starts_clause, inside_word = latest in _CLAUSE_ENDS, latest.isalnum() or latest == "\ufffd"
     for token, lengths in repeats.items():
         phrase = [*tokens[-min(max(lengths), _FREE_REPEAT) :], token]
         spared = is_spared(phrase, max(1, len(lengths) - (not pressed)), text, prompt, vocabulary)
-        # Inside a word or an address there is no other way to go on, unless the repeat is very long.
+        # Inside a word there is no other way to go on. After a mark there is, if the repeat is very long.
         at_a_boundary = starts_clause or vocabulary.starts_word(token)
-        avoidable = at_a_boundary or (pressed and sum(lengths) >= 2 * _STUCK)
+        avoidable = at_a_boundary or (pressed and not inside_word and sum(lengths) >= 2 * _STUCK)
         if avoidable and not (laid_out or spared):
             penalties[token] = _PENALTY * sum(length - free for length in lengths)
     return penalties
