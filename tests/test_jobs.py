@@ -87,6 +87,7 @@ def test_what_json_owes_closes_it():
             json.loads(cut + "".join(unclosed_json(cut)))
         assert unclosed_json(text) == []
     assert unclosed_json('```json\n{"a": ["b') == ['"', "]", "}", "```"]
+    assert unclosed_json('Here it is:\n\n{"a": "b') == ['"', "}"]
     assert unclosed_json("[Note] the {cat") == unclosed_json('{"a": 1} and "the') == []
 
 

@@ -8,7 +8,9 @@ _STRING = re.compile(r'"(?:[^"\\\n]|\\.)*"')
 _NOT_A_QUOTE = re.compile(r'(?<=\d)"|[:;]-?\(')
 """Inches, and a sad face."""
 _BARE_MARKER = re.compile(r"(?:^|\n)[ \t]*(?:[-*•+]|#+|\**\d{1,3}[.)]\**)$")
-_JSON = re.compile(r"\s*(?P<fence>```(?:json)?\s*)?(?=\{|\[\s*[\[{\"\d])")
+_JSON = re.compile(r'(?:\A|:[ \t]*\n)\s*(?P<fence>```(?:json)?\s*)?(?=\{|\[\s*[\[{"\d])')
+_INTRODUCTION = 400
+"""In characters. JSON may follow a line that introduces it."""
 _JSON_MARK = re.compile(rf'{_STRING.pattern}|".*|```|[][{{}}]')
 _PAIRS = ("()", "[]", "{}", "“”", "«»", "（）", "「」", "『』", "【】", "《》")
 
@@ -36,9 +38,13 @@ def is_open(text: str) -> bool:
     return unclosed or any(paragraph.count(mark) % 2 for mark in ('"', "**", "`"))
 
 
+def json_opening(text: str) -> re.Match[str] | None:
+    return _JSON.search(text, 0, _INTRODUCTION)
+
+
 def unclosed_json(text: str) -> list[str]:
     """If the text is unfinished JSON, the marks that would close it, innermost first."""
-    if not (opening := _JSON.match(text)):
+    if not (opening := json_opening(text)):
         return []
     owed = ["```"] * bool(opening["fence"])
     for mark in _JSON_MARK.findall(text, opening.end()):

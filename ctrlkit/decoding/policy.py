@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ctrlkit.attributes.sentences import ends_on_list_item, ends_sentence
 from ctrlkit.core.dial import Goal
-from ctrlkit.core.tidiness import is_laid_out, is_open
+from ctrlkit.core.tidiness import is_laid_out, is_open, json_opening
 from ctrlkit.core.tracker import Prefix, Tracker
 from ctrlkit.decoding.candidates import Place
 from ctrlkit.decoding.closing import Closing
@@ -273,7 +273,7 @@ class Policy:
 
     def _closings(self, draft: Draft) -> dict[Steerer, Closing]:
         """For each guided cap that JSON is nearing."""
-        if not self.capped or draft.unguided or not draft.end.text.startswith(("{", "[", "```")):
+        if not self.capped or draft.unguided or not json_opening(draft.end.text):
             return {}
         return {
             steerer: Closing(goal, index, draft.end, self.tracker, self.vocabulary)
