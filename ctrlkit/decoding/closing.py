@@ -38,7 +38,8 @@ class Closing:
             return {}
         in_string, penalties = self._owed[0] == '"', {}
         if in_string and self._end.sentence_ended:
-            penalties = dict.fromkeys(self._tokens(['"'], ["", "}", "]"], ["", ",", "\n", ",\n"]), -push)
+            endings = self._tokens(['"'], ["", self._owed[1]], ["", ",", "\n", ",\n"])
+            penalties = dict.fromkeys(endings, -push)
         # An array can do without its next element, but an object needs its next key.
         if self._owed[in_string] == "]":
             openings = ['"', '."'] if in_string else ["", "}"]
