@@ -106,6 +106,7 @@ def assert_same_guide(folder, expected):
     torch.testing.assert_close(*tensors, rtol=0, atol=0.02)
 
 
+@pytest.mark.slow
 def test_processes_share_the_pass(pretrained, jsonl, tmp_path, cli, monkeypatch):
     monkeypatch.undo()
     command = [

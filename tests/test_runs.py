@@ -62,6 +62,7 @@ def test_a_resumed_run_repeats_the_uninterrupted_one(base, whole, tmp_path, monk
     assert not (tmp_path / UNFINISHED).exists()
 
 
+@pytest.mark.slow
 def test_a_killed_process_resumes(base, tmp_path, jsonl, cli):
     arguments = ["train", "--attribute", "word_count", "--model", base, "--data", jsonl(tiny.toy_rows())]
     arguments += ["--max-steps", 60, "--save-steps", 1, "--eval-prompts", 0, "--device", "cpu", "--output"]

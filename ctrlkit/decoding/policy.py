@@ -32,6 +32,8 @@ _INSISTING = 2.0
 """Both as shares of the reach."""
 _SECTION = 120
 """In tokens. With this many still to write, an answer that would end gets a new section."""
+_TOO_FAR = 400
+"""With this many, one that has nothing left to say may end."""
 _BLOCK_ENDS = ("\n```", "}", '"]', "\n]")
 _DESPERATE = 0.002
 """A single pass runs on, rather than take a mark that is this much less likely than a rare one."""
@@ -163,7 +165,7 @@ class Policy:
 
     def gives_up(self, draft: Draft) -> bool:
         """Whether a count could only be met with a long run of farewells."""
-        return is_exhausted(draft.tokens, draft.refused) and self._is_far_short(draft.end)
+        return is_exhausted(draft.tokens, draft.refused) and self._is_far_short(draft.end, _TOO_FAR)
 
     def holds_back_end(self, draft: Draft) -> bool:
         """While a count is short, unless another is past: more text would trade one miss for another."""
@@ -221,10 +223,9 @@ class Policy:
     def _is_spent(self, draft: Draft) -> bool:
         return is_circling(draft.tokens) and not is_open(draft.end.text)
 
-    def _is_far_short(self, end: Prefix) -> bool:
+    def _is_far_short(self, end: Prefix, tokens: int = _SECTION) -> bool:
         return any(
-            -self.goals[i].error(end.values[i] or 0) * steerer.dial.direction * steerer.tokens_a_unit
-            > _SECTION
+            -self.goals[i].error(end.values[i] or 0) * steerer.dial.direction * steerer.tokens_a_unit > tokens
             for steerer, i in self.guided.items()
         )
 
