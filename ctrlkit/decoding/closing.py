@@ -48,6 +48,5 @@ class Closing:
 
     def _tokens(self, *parts: Sequence[str]) -> list[int]:
         """Those of the texts made of one of each part that are a single token."""
-        encode = self._vocabulary.encoder.encode_text
-        found = (encode("a" + "".join(each))[len(encode("a")) :] for each in product(*parts))
+        found = (self._vocabulary.following("".join(each)) for each in product(*parts))
         return [tokens[0] for tokens in found if len(tokens) == 1]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import pairwise
 
-from ctrlkit.decoding.freshness import is_circling
+from ctrlkit.decoding.freshness import RECENT, is_circling
 from ctrlkit.decoding.vocabulary import Vocabulary
 
 _LOOK_BACK = 4096
@@ -19,16 +19,16 @@ _LONGEST_HEADING = 16
 _LINK_STARTS = (" [", " http", " https", " www", "](")
 _STEM = 5
 """In letters. A shorter word is no subject, and two words that share this much are the same one."""
-_EXHAUSTED, _LATELY = 12, 240
-"""A model that would have ended this many times within so many tokens has nothing more to say."""
+_EXHAUSTED = 12
+"""A model that would have ended this many times within its recent tokens has nothing more to say."""
 _REPEATING = 0.5
 """Nor has one that repeats itself for this share of them."""
 
 
 def is_exhausted(tokens: Sequence[int], refused: Sequence[int]) -> bool:
-    if not refused or len(tokens) <= _LATELY:
+    if not refused or len(tokens) <= RECENT:
         return False
-    keeps_ending = len(refused) >= _EXHAUSTED and len(tokens) - refused[-_EXHAUSTED] < _LATELY
+    keeps_ending = len(refused) >= _EXHAUSTED and len(tokens) - refused[-_EXHAUSTED] < RECENT
     return keeps_ending or is_circling(tokens, _REPEATING)
 
 
@@ -44,8 +44,7 @@ class Sections:
     @cached_property
     def _links(self) -> dict[int, float]:
         """A list of invented sources would go on for ever, since addresses may repeat."""
-        encode = self._vocabulary.encoder.encode_text
-        found = (encode(f"a{each}")[len(encode("a")) :] for each in _LINK_STARTS if "://" not in self._prompt)
+        found = map(self._vocabulary.following, () if "://" in self._prompt else _LINK_STARTS)
         return {tokens[0]: self._push for tokens in found if len(tokens) == 1}
 
     def _headings(self, tokens: Sequence[int], text: str, refused: Sequence[int]) -> dict[int, float]:
@@ -77,7 +76,7 @@ class Sections:
 
     def _titles(self, words: Iterable[str]) -> set[int]:
         """Under one of the prompt's own words, the model would write the same answer again."""
-        asked, encode = self._prompt[-_LOOK_BACK:].lower(), self._vocabulary.encoder.encode_text
+        asked = self._prompt[-_LOOK_BACK:].lower()
         fresh = (word for word in words if len(word) > _STEM and word[1 : _STEM + 1].lower() not in asked)
-        titles = (encode(f"a{word.title()}")[len(encode("a")) :] for word in fresh)
+        titles = (self._vocabulary.following(word.title()) for word in fresh)
         return {title[0] for title in titles if len(title) == 1}

@@ -75,10 +75,9 @@ class Echoes:
 
 def _forbid(rules: _Rules, before: str, last: str, vocabulary: Vocabulary) -> None:
     opening = r"(?<![\w.])" + before
-    encode = vocabulary.encoder.encode_text
     for gap in " ", "-":
         for form in dict.fromkeys([last, last.removesuffix("s"), last.title()]):
-            tokens = encode(f"a{gap}{form}")[len(encode("a")) :]
+            tokens = vocabulary.following(gap + form)
             # The gap can be a token of its own, which is harmless.
             apart = len(tokens) > 1 and vocabulary.text(tokens[0]) == gap
             pattern = re.compile(opening + re.escape(gap) * apart + r"\Z", re.IGNORECASE)

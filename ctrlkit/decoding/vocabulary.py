@@ -40,6 +40,10 @@ class Vocabulary:
         """Decoded after another token, since some tokenizers drop a space at the very start."""
         return self.encoder.continuation(tuple(self._anchor), (token,))
 
+    def following(self, text: str) -> list[int]:
+        """Its tokens where it follows a word, and doesn't start a text."""
+        return self.encoder.encode_text(f"a{text}")[len(self._anchor) :]
+
     def _starts_word(self, token: int) -> bool:
         text = self.text(token)
         return text[:1] == " " and text[1:2].isalpha()
