@@ -1,4 +1,4 @@
-"""A guide's strength and thresholds, measured on answers that its forecast never saw.
+"""A guide's thresholds, and its strength, which is measured on answers that its forecast never saw.
 
 Models differ in how sharp their logits are. So what is fixed is the price: how much likelihood a dial may
 spend on a token. The strength that spends it is found for each model and dial.
@@ -53,7 +53,7 @@ class Heeding(NamedTuple):
 
 
 def thresholds(recordings: Sequence[Recording], answers: Sequence[Answer]) -> Calibration:
-    """Those that depend on the model alone."""
+    """Those that depend on the model alone. No forecast is involved, so every answer can count."""
     depth = torch.cat([each["candidate_regrets"][:, -1] for each in recordings]).quantile(0.75)
     closing = [found for each in answers for end in each.ends if (found := each.closing[end - 1]) > 0]
     # However sure a model usually is, a mark with a fair chance is never in doubt.

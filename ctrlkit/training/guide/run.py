@@ -146,7 +146,7 @@ def _fit(
         torch.cat([each[name] for each in recordings[:split]]) for name in ("states", "tokens", "regrets")
     )
     inputs, held_out = Inputs(probes, *columns, table=table), (recordings[split:], answers[split:])
-    shared, guides, ends = calibrating.thresholds(*held_out), {}, []
+    shared, guides, ends = calibrating.thresholds(recordings, answers), {}, []
     for dial in progress(dials, "Fitting", len(dials), "dial"):
         labels: Any = (CountLabels if dial.direction else LevelLabels)(dial, answers[:split], encoder)
         guide = Guide(
