@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 
 from ctrlkit.core.tracker import Prefix
 from ctrlkit.decoding.vocabulary import Vocabulary
@@ -40,6 +41,11 @@ def _is_topical(word: str) -> bool:
 
 def is_circling(tokens: Sequence[int], share: float = _CIRCLING) -> bool:
     """Whether much of what was written of late repeats itself."""
-    recent = tokens[-RECENT:]
-    runs = list(zip(*(recent[start:] for start in range(_RUN)), strict=False))
-    return len(runs) - len(set(runs)) > share * RECENT
+    return _repeated_runs(tuple(tokens[-RECENT:])) > share * RECENT
+
+
+@lru_cache(maxsize=1024)
+def _repeated_runs(tokens: tuple[int, ...]) -> int:
+    """Remembered, as several rules ask at each token."""
+    runs = list(zip(*(tokens[start:] for start in range(_RUN)), strict=False))
+    return len(runs) - len(set(runs))
