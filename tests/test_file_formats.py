@@ -20,15 +20,6 @@ WESTERN = [
 ]
 
 
-@pytest.fixture
-def write(tmp_path):
-    def write(name, content):
-        (tmp_path / name).write_bytes(content)
-        return tmp_path / name
-
-    return write
-
-
 def answers(source, **options):
     return [row.answer for row in read_rows(source, **options)]
 

@@ -17,6 +17,7 @@ from ctrlkit.model.forecast import Forecast
 
 ENDINGS = tuple(f"{noun}." for noun in tiny.NOUNS)
 TARGETS = [*range(3, 21), 45]
+ASKED = [("the cat?", n) for n in TARGETS]
 
 
 @pytest.fixture(scope="module")
@@ -24,11 +25,9 @@ def guided(guide):
     return tiny.open_toy(guide)
 
 
-def landed(model, **options):
+def landed(model, asked=ASKED, **options):
     """Only a noun may end a sentence, so an exact and whole answer has to be planned."""
-    results = model.generate_batch(
-        ["the cat?"] * len(TARGETS), [{"word_count": n} for n in TARGETS], **options
-    )
+    results = model.generate_batch([p for p, _ in asked], [{"word_count": n} for _, n in asked], **options)
     return sum(not result.missed and result.text.endswith(ENDINGS) for result in results)
 
 
@@ -39,6 +38,15 @@ def test_a_guide_learns_control_and_loses_it_when_its_forecasts_are_reversed(gui
     monkeypatch.setattr(Forecast, "__call__", lambda *arguments: -seeing(*arguments))
     assert landed(guided, decoding="single-pass") <= len(TARGETS) // 4
     assert tiny.mean_error(guided.untuned()) > 4
+
+
+def test_each_candidate_needs_its_own_forecast(guided, monkeypatch):
+    """Given each other's, about a third of the answers land by chance."""
+    asked = [(f"the {noun}?", n) for noun in tiny.NOUNS[:5] for n in range(3, 33)]
+    assert landed(guided, asked, decoding="single-pass") >= 0.95 * len(asked)
+    seeing = Forecast.__call__
+    monkeypatch.setattr(Forecast, "__call__", lambda *arguments: seeing(*arguments).flip(0))
+    assert landed(guided, asked, decoding="single-pass") <= len(asked) // 2
 
 
 def test_a_count_is_not_held_to_the_lengths_that_training_saw(guided):
