@@ -12,7 +12,7 @@ import tiny
 import ctrlkit
 from ctrlkit import Request
 from ctrlkit.core.language import is_english
-from ctrlkit.core.tidiness import unclosed_json
+from ctrlkit.core.tidiness import is_open, unclosed_json
 from ctrlkit.decoding.candidates import Candidates
 from ctrlkit.decoding.facts import Facts
 from ctrlkit.decoding.freshness import is_circling
@@ -95,6 +95,35 @@ def test_what_json_owes_closes_it():
 def test_a_json_string_is_closed_when_the_cap_is_near(guided, cap, closes):
     policy, draft = after(guided, {"word_count": (None, cap)}, '{"a": "the big old wet red cat.')
     assert (penalty(guided, policy, draft, '"') < 0) == closes
+
+
+def test_json_with_a_spare_bracket_is_no_ending():
+    assert is_open('Here it is:\n\n{"a": "b."},\n]') and is_open('{"a": "b."}\n}')
+    assert not is_open('{"a": ["b]."]}') and not is_open("1) the cat :]")
+
+
+def test_near_a_cap_json_may_not_stop_open(guided):
+    policy, draft = after(guided, {"word_count": ":16"}, '{"a": "the big old wet red cat." ')
+    assert all(policy.penalties(draft)[stop] == math.inf for stop in guided.vocabulary.stops)
+    assert penalty(guided, policy, draft, "}") == 0
+
+
+def test_json_that_does_not_fit_after_its_introduction_starts_again_without_it(guided, monkeypatch):
+    encode = guided.vocabulary.encoder.encode_text
+    bare = '{"a": "the big cat."}'
+    scripts = [
+        [*encode(each), guided.vocabulary.encoder.terminator] for each in (f"the old red dog:\n{bare}", bare)
+    ]
+
+    def recite(logits, rows):
+        found = [next(s for s in scripts if s[: len(draft.tokens)] == draft.tokens) for _, draft in rows]
+        return [[(script[len(draft.tokens)], 0.0)] for script, (_, draft) in zip(found, rows, strict=True)]
+
+    monkeypatch.setattr(guided.engine, "edit", recite)
+    size = guided.dials["word_count"].gauge.measure(bare, "")
+    stream = guided.stream("the cat?", {"word_count": (None, size)})
+    assert "".join(stream) == bare and stream.result.complete
+    assert guided.generate("the cat?", {"word_count": ":40"}).text.startswith("the old red dog:")
 
 
 def test_no_muddle_of_json_marks_breaks_the_policy(guided):

@@ -33,8 +33,10 @@ def is_open(text: str) -> bool:
         return marker[0][0] == "\n" or len(text) <= 16
     prose = _NOT_A_QUOTE.sub("", _STRING.sub("", _CODE.sub("", text)))
     paragraph = prose.rpartition("\n\n")[2]
-    # A list's "1)" closes nothing, so only what was opened counts.
+    # A list's "1)" closes nothing, so a spare closing mark counts only in JSON.
     unclosed = any(prose.count(pair[0]) > prose.count(pair[1]) for pair in _PAIRS)
+    if json_opening(text):
+        unclosed |= any(prose.count(pair[0]) < prose.count(pair[1]) for pair in ("[]", "{}"))
     return unclosed or any(paragraph.count(mark) % 2 for mark in ('"', "**", "`"))
 
 

@@ -1,5 +1,6 @@
 """Keeps room under a cap for the quotes and brackets that JSON still has to close."""
 
+import math
 from collections.abc import Sequence
 from itertools import product
 
@@ -10,6 +11,8 @@ from ctrlkit.decoding.vocabulary import Vocabulary
 
 _ANOTHER_VALUE = 8
 """In tokens. With less room than this, no new sentence or array element is begun."""
+_ANOTHER_KEY = 5
+_COMMAS = [","], ["", "\n", '"']
 _PROSE = 16
 """In characters. A shorter string may be a key or a name."""
 
@@ -34,16 +37,19 @@ class Closing:
             self._room = (goal.far - after) * goal.dial.direction
 
     def penalties(self, tokens_a_unit: float, push: float) -> dict[int, float]:
-        if not self._owed or self._room * tokens_a_unit > _ANOTHER_VALUE:
+        if not self._owed or (room := self._room * tokens_a_unit) > _ANOTHER_VALUE:
             return {}
-        in_string, penalties = self._owed[0] == '"', {}
+        in_string, penalties = self._owed[0] == '"', dict.fromkeys(self._vocabulary.stops, math.inf)
+        closer, *outer = self._owed[in_string:]
+        quotes = ['"', '."'] if in_string else [""]
         if in_string and self._end.sentence_ended:
-            endings = self._tokens(['"'], ["", self._owed[1]], ["", ",", "\n", ",\n"])
-            penalties = dict.fromkeys(endings, -push)
-        # An array can do without its next element, but an object needs its next key.
-        if self._owed[in_string] == "]":
-            openings = ['"', '."'] if in_string else ["", "}"]
-            penalties |= dict.fromkeys(self._tokens(openings, [","], ["", "\n", '"']), push)
+            endings = self._tokens(['"'], ["", closer], ["", ",", "\n", ",\n"])
+            penalties |= dict.fromkeys(endings, -push * (1 + (room < _ANOTHER_KEY)))
+        # An array can do without its next element, but an object needs its next key if that can fit.
+        if closer == "]" or room < _ANOTHER_KEY:
+            penalties |= dict.fromkeys(self._tokens(quotes if in_string else ["", "}"], *_COMMAS), push)
+        if outer in ([], ["```"]):
+            penalties |= dict.fromkeys(self._tokens(quotes, [closer], *_COMMAS), math.inf)
         return penalties
 
     def _tokens(self, *parts: Sequence[str]) -> list[int]:

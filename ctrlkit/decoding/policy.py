@@ -35,6 +35,7 @@ _SECTION = 120
 _TOO_FAR = 400
 """With this many, one that has nothing left to say may end."""
 _BLOCK_ENDS = ("\n```", "}", '"]', "\n]")
+_CLOSERS = 5
 _DESPERATE = 0.002
 """A single pass runs on, rather than take a mark that is this much less likely than a rare one."""
 Shortlist = list[tuple[int, float]]
@@ -153,6 +154,10 @@ class Policy:
     def ends_properly(self, draft: Draft, length: int) -> bool:
         """Whether the first `length` tokens leave nothing open, and their ending wasn't forced."""
         end = draft.prefixes[length]
+        if end.text.endswith(_BLOCK_ENDS):
+            # What counts in JSON is how its last string ended.
+            closers = range(length, max(length - _CLOSERS, 0), -1)
+            length = next((i for i in closers if draft.prefixes[i].sentence_ended), length)
         mark = next((i for i in range(length, 0, -1) if not draft.prefixes[i].sentence_ended), 0)
         forced = draft.closing.get(mark, 1.0) < self._rare_closing
         return bool(end.text) and not forced and not is_open(end.text)

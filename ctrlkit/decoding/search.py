@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from ctrlkit.core.tidiness import json_opening, unclosed_json
 from ctrlkit.core.tracker import Prefix
 from ctrlkit.decoding.branch import Branch
 from ctrlkit.decoding.endings import UNFINISHED, ending_costs
@@ -68,7 +69,10 @@ class Search:
             # Under caps alone, the model goes first. It is steered only from the sentence that didn't fit.
             trunk.unguided = trunk.pause_past_target = True
             yield [trunk]
-            if trunk.finish_reason or self._job.request.budget == 1 or self._fills_its_cap(trunk):
+            if trunk.finish_reason or self._job.request.budget == 1:
+                return trunk
+            trunk = yield from self._without_introduction(trunk)
+            if trunk.finish_reason or self._fills_its_cap(trunk):
                 return trunk
             trunk = trunk.rewound(max([self._job.settled, *trunk.whole[-1:]]))
             del trunk.alternatives[len(trunk.tokens) :]
@@ -84,6 +88,20 @@ class Search:
                 trunk = yield from self._improve(trunk, start, ending=False)
             if self._is_over(trunk):
                 return (yield from self._finish(trunk))
+
+    def _without_introduction(self, trunk: Branch) -> Strategy:
+        """JSON that doesn't fit after a line that introduces it starts again, as the whole answer."""
+        job, text = self._job, trunk.end.text
+        opening = json_opening(text)
+        if job.settled or not (opening and opening.start() and unclosed_json(text)):
+            return trunk
+        bracket, *_ = self._policy.vocabulary.encoder.encode_text(text[opening.end() :])
+        bare = trunk.rewound(0)
+        bare.is_trunk = bare.unguided = bare.pause_past_target = True
+        bare.alternatives, job.settled = [[]], 1
+        if job.append(bare, bracket):
+            yield [bare]
+        return bare
 
     def _fills_its_cap(self, branch: Branch) -> bool:
         """Whether its whole sentences use enough of the room to be the answer."""
