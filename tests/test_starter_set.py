@@ -1,9 +1,14 @@
+import json
+
 import numpy as np
+import pytest
 
 from ctrlkit.attributes.registry import get_gauges
 from ctrlkit.data.measuring import measure_rows
 from ctrlkit.data.reading import read_rows
-from ctrlkit.data.starter_set import FOLDER, held_out_rows, starter_rows
+from ctrlkit.data.starter_set import FOLDER, held_out_rows, other_language_rows, starter_rows
+from ctrlkit.training.plan import plan_training
+from ctrlkit.training.settings import TrainingSettings
 
 
 def prompts(rows):
@@ -25,3 +30,12 @@ def test_no_evaluation_prompt_is_trained_on():
     open_ended = prompts(read_rows(FOLDER.parents[2] / "benchmarks/open_prompts.jsonl", need="prompt"))
     assert (len(held_out), len(open_ended)) == (100, 150)
     assert not prompts(starter_rows()) & (held_out | open_ended) and not held_out & open_ended
+    jobs = (FOLDER.parents[2] / "benchmarks/job_prompts.jsonl").read_text(encoding="utf-8").splitlines()
+    asked = {json.loads(line)["prompt"].lower() for line in jobs}
+    assert not prompts(starter_rows() + other_language_rows()) & asked
+
+
+@pytest.mark.parametrize(("method", "included"), [("guide", True), ("feedback", False)])
+def test_only_guides_get_the_prompts_that_have_no_answers(tmp_path, method, included):
+    settings = TrainingSettings.create(None, attributes=["word_count"], method=method, output=tmp_path)
+    assert (prompts(other_language_rows()) <= prompts(plan_training(settings).rows)) == included

@@ -8,7 +8,7 @@ from pathlib import Path
 from ctrlkit.attributes.gauge import Gauge, check_new_bounds
 from ctrlkit.attributes.registry import get_gauges
 from ctrlkit.data.rows import Row
-from ctrlkit.data.starter_set import starter_rows
+from ctrlkit.data.starter_set import other_language_rows, starter_rows
 from ctrlkit.errors import CtrlkitError
 from ctrlkit.store.manifest import GUIDE, guide_file
 from ctrlkit.store.runs import RUN
@@ -60,6 +60,8 @@ def plan_training(
         folder.check()
     if settings.data is None:
         rows, held_out = starter_rows(), list[Row]()
+        if settings.method == GUIDE:
+            rows += other_language_rows()
     else:
         rows, held_out = spare_rows(own_rows(settings), gauges, settings, hold_out if gauges else 0)
     available = len(rows)
