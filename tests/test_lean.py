@@ -6,6 +6,7 @@ import tiny
 import torch
 
 from ctrlkit import ControlledModel
+from ctrlkit.engines.local.kernels import product
 from ctrlkit.engines.local.lean import LeanNetwork
 from ctrlkit.engines.local.lookups import PAGE, LookedUp
 from ctrlkit.model import loading
@@ -62,3 +63,9 @@ def test_looking_up_is_ordinary_attention(window):
         for layout, cached in [(LookedUp, keys.mT.contiguous().mT), (Stepped, keys)]
     )
     torch.testing.assert_close(found, expected)
+
+
+def test_an_output_head_that_is_packed_in_parts_gives_the_same_logits():
+    torch.manual_seed(0)
+    weight, inputs = torch.randn(24_600, 16).bfloat16(), torch.randn(3, 2, 16)
+    torch.testing.assert_close(product(weight, None, torch.float32)(inputs), inputs @ weight.float().T)

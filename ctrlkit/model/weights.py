@@ -4,15 +4,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel
-from peft.tuners.lora import Linear
 from safetensors.torch import load_file
 from torch import Tensor
 
 from ctrlkit.errors import CtrlkitError
+from ctrlkit.libraries import Library
 from ctrlkit.model import loading
 from ctrlkit.model.controls import Controls
 from ctrlkit.store.manifest import CONTROLS, Manifest
+
+peft = Library("peft")
 
 
 def load_controls(folder: Path, manifest: Manifest) -> Controls:
@@ -32,12 +33,12 @@ def load_tuned_lm(
             "An adapter can't be added to weights that the device map offloads. Fit the model on the GPUs, "
             "or leave out --device-map and pass --device cpu."
         )
-    adapted = PeftModel.from_pretrained(
-        lm, folder, config=LoraConfig.from_pretrained(folder), torch_device="cpu"
+    adapted = peft.PeftModel.from_pretrained(
+        lm, folder, config=peft.LoraConfig.from_pretrained(folder), torch_device="cpu"
     )
     if loading.quantisation(lm.config):
         return adapted.get_base_model()
-    layers = [layer for layer in lm.modules() if isinstance(layer, Linear)]
+    layers = [layer for layer in lm.modules() if isinstance(layer, peft.tuners.lora.Linear)]
     for seed, layer in enumerate(layers):
         weight = layer.get_base_layer().weight
         weight.copy_(_rounded(weight.float() + layer.get_delta_weight("default"), weight.dtype, seed))

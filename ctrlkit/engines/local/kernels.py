@@ -13,6 +13,8 @@ from ctrlkit.model.device_map import is_spread
 from ctrlkit.model.loading import CPU_HAS_BFLOAT16
 
 _SMALLEST_WORTH_PACKING = 2**16
+_ROWS_A_PART = 12_288
+"""An output head is packed more than twice as fast in parts, and runs no slower."""
 _READ_DIRECTLY = re.compile(r"lora_|router|\.gate(\.|$)")
 _FLOAT16_SPACING = 2.0**-24
 
@@ -26,6 +28,9 @@ def product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Product:
         plain = weight.to(dtype)
         return lambda inputs: nn.functional.linear(inputs, plain, bias)
     if dtype == torch.float32 and _has_float16_kernel() and _fits_float16(weight):
+        if len(weight) > 2 * _ROWS_A_PART and bias is None:
+            parts = [product(part, None, dtype) for part in weight.split(_ROWS_A_PART)]
+            return lambda inputs: torch.cat([part(inputs) for part in parts], -1)
         packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), bias)
         return lambda inputs: torch.ops.quantized.linear_dynamic_fp16(inputs, packed)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), 32)
