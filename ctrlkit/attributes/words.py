@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import accumulate
 
 import regex
 
@@ -10,6 +11,7 @@ from ctrlkit.libraries import Library
 breakers = Library("icu4py.breakers")
 
 _ONE_CHARACTER = r"[[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}]&&[\p{L}\p{Nl}]]"
+_TWO_CHARACTERS = regex.compile(f"{_ONE_CHARACTER}{{2}}", regex.VERSION1)
 _UNSPACED = r"\p{Line_Break=Complex_Context}"
 """Thai, Lao, Khmer and Burmese, whose words only a dictionary can find."""
 _ADDRESS = r"\]\([^\s)]*"
@@ -41,6 +43,13 @@ def words(text: str) -> list[str]:
     """Each word as it is written, with any punctuation that follows it."""
     runs = _WORD.finditer(text)
     return [word for run in runs for word in (_split(run["unspaced"]) if run["unspaced"] else [run[0]])]
+
+
+def is_unmarked_boundary(before: str, after: str) -> bool:
+    """Whether one Chinese or Japanese word ends and the next begins between them, by the dictionary."""
+    if not _TWO_CHARACTERS.fullmatch(before[-1:] + after[:1]):
+        return False
+    return len(before) in accumulate(map(len, _split(before + after)))
 
 
 @lru_cache(maxsize=2**10)

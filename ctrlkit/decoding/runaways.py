@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ctrlkit.attributes.words import is_unmarked_boundary
 from ctrlkit.core.tidiness import is_laid_out
 from ctrlkit.decoding.vocabulary import Vocabulary
 
@@ -17,7 +18,8 @@ _STUCK = 24
 _LONGEST_PATTERN = 6
 _LONGEST_ADDRESS = 256
 _CLAUSE_ENDS = tuple("，、。；：！？")
-"""Chinese and Japanese put no space between words, so a repeat is left at one of these."""
+_AROUND = 6
+"""In tokens. Chinese and Japanese put no space between words, so this much on each side is looked up."""
 
 
 def runaway_penalties(
@@ -26,6 +28,7 @@ def runaway_penalties(
     """For each token that would go on repeating a long phrase, a penalty that grows with its length."""
     tokens, last = list(tokens[-_LOOK_BACK:]), min(len(tokens), _LOOK_BACK) - 1
     repeats: dict[int, list[int]] = {}
+    sequels: dict[int, list[int]] = {}
     stuck, free = None, _FREE_UNDER_PRESSURE if pressed else _FREE_REPEAT
     for earlier in [
         i for i in range(1, last) if tokens[i] == tokens[last] and tokens[i - 1] == tokens[last - 1]
@@ -35,6 +38,7 @@ def runaway_penalties(
             length += 1
         if length > free:
             repeats.setdefault(tokens[earlier + 1], []).append(length)
+            sequels[tokens[earlier + 1]] = tokens[earlier + 1 : earlier + 1 + _AROUND]
         # A word or two that have come three times running need no longer to show it.
         pattern = tokens[earlier + 1 :] if last - earlier <= _LONGEST_PATTERN else []
         stutters = length >= 2 * len(pattern) and any(map(vocabulary.starts_word, pattern))
@@ -47,13 +51,16 @@ def runaway_penalties(
     laid_out = is_laid_out(text)
     if stuck and (stuck[1] == _LONGEST_MATCH or not laid_out):
         return {stuck[0]: _PENALTY * max(stuck[1], _STUCK)}
-    penalties, latest = {}, vocabulary.encoder.decode(tokens[-4:])[-1:]
+    penalties, before = {}, vocabulary.encoder.decode(tokens[-_AROUND:])
+    latest = before[-1:]
     starts_clause, inside_word = latest in _CLAUSE_ENDS, latest.isalnum() or latest == "\ufffd"
     for token, lengths in repeats.items():
         phrase = [*tokens[-min(max(lengths), _FREE_REPEAT) :], token]
         spared = is_spared(phrase, max(1, len(lengths) - (not pressed)), text, prompt, vocabulary)
         # Inside a word there is no other way to go on. After a mark there is, if the repeat is very long.
         at_a_boundary = starts_clause or vocabulary.starts_word(token)
+        if not (at_a_boundary or latest.isascii()) and max(lengths) > _FREE_REPEAT:
+            at_a_boundary = is_unmarked_boundary(before, vocabulary.encoder.decode(sequels[token]))
         avoidable = at_a_boundary or (pressed and not inside_word and sum(lengths) >= 2 * _STUCK)
         if avoidable and not (laid_out or spared):
             penalties[token] = _PENALTY * sum(length - free for length in lengths)
