@@ -18,7 +18,7 @@ _STUCK = 24
 _LONGEST_PATTERN = 6
 _LONGEST_ADDRESS = 256
 _CLAUSE_ENDS = tuple("，、。；：！？")
-_AROUND = 6
+_AROUND = 15
 """In tokens. Chinese and Japanese put no space between words, so this much on each side is looked up."""
 
 
