@@ -36,7 +36,7 @@ def main() -> None:
     print(hardware())
     attributes = [CommaCount(), LongWords()]
     folder = ctrlkit.train(attributes, model=SMALL_MODEL, output=arguments.output, resume=True)
-    model = ctrlkit.ControlledModel.from_pretrained(folder, attributes=attributes, dtype="bfloat16")
+    model = ctrlkit.ControlledModel.from_pretrained(folder, attributes=attributes)
     for name, values in {"comma_count": [0, 3, 6, 9], "long_words": [10, 20, 30, 40]}.items():
         report = ctrlkit.evaluate(model, limit=8, sweep={name: values}, max_tokens=200)
         print(
