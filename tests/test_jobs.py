@@ -126,6 +126,23 @@ def test_json_that_does_not_fit_after_its_introduction_starts_again_without_it(g
     assert guided.generate("the cat?", {"word_count": ":40"}).text.startswith("the old red dog:")
 
 
+def test_json_that_does_not_fit_is_not_traded_for_prose(guided, monkeypatch):
+    encoder = guided.vocabulary.encoder
+    long, prose = (encoder.encode_text(each) for each in ('{"a": "the big old wet red cat."}', "the cat."))
+
+    def recite(logits, rows):
+        def options(tokens):
+            script = prose if tokens[:1] == prose[:1] else long
+            rest = [*script[len(tokens) :], encoder.terminator]
+            return [(rest[0], 0.0)] + [(prose[0], 0.1)] * (not tokens)
+
+        return [options(draft.tokens) for _, draft in rows]
+
+    monkeypatch.setattr(guided.engine, "edit", recite)
+    result = guided.generate("the cat?", {"word_count": ":5"})
+    assert result.text.startswith("{") and not result.complete
+
+
 def test_no_muddle_of_json_marks_breaks_the_policy(guided):
     rng, marks = random.Random(0), ["{", "}", "[", "]", '"', "```", "\n", " cat.", ",", "\\"]
     for _ in range(300):

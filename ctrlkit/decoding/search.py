@@ -71,7 +71,7 @@ class Search:
             yield [trunk]
             if trunk.finish_reason or self._job.request.budget == 1:
                 return trunk
-            trunk = yield from self._without_introduction(trunk)
+            trunk = yield from self._held_to_json(trunk)
             if trunk.finish_reason or self._fills_its_cap(trunk):
                 return trunk
             trunk = trunk.rewound(max([self._job.settled, *trunk.whole[-1:]]))
@@ -89,16 +89,19 @@ class Search:
             if self._is_over(trunk):
                 return (yield from self._finish(trunk))
 
-    def _without_introduction(self, trunk: Branch) -> Strategy:
-        """JSON that doesn't fit after a line that introduces it starts again, as the whole answer."""
+    def _held_to_json(self, trunk: Branch) -> Strategy:
+        """JSON that doesn't fit loses any line that introduces it, and is never traded for prose."""
         job, text = self._job, trunk.end.text
         opening = json_opening(text)
-        if job.settled or not (opening and opening.start() and unclosed_json(text)):
+        if job.settled or not (opening and unclosed_json(text)):
+            return trunk
+        job.settled = 1
+        if not opening.start():
             return trunk
         bracket, *_ = self._policy.vocabulary.encoder.encode_text(text[opening.end() :])
         bare = trunk.rewound(0)
         bare.is_trunk = bare.unguided = bare.pause_past_target = True
-        bare.alternatives, job.settled = [[]], 1
+        bare.alternatives = [[]]
         if job.append(bare, bracket):
             yield [bare]
         return bare
