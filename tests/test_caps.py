@@ -124,6 +124,8 @@ PHRASE = " the big old wet red dog runs near the"
         ("", "用飞机电机，看飞机电", "机", False),
         ("", "我们非常喜欢学习。我们非常喜欢", "学", True),
         ("", "我们非常喜欢学习。我们非常喜欢学", "习", False),
+        ("", "我们非常喜欢孙楠。我们非常喜欢孙", "楠", False),
+        ("喜欢学是谁？", "我们非常喜欢学习。我们非常喜欢", "学", False),
         ("", "0" * 30, "0", True),
         ("", " the big dog." * 2 + " the big", " dog", True),
         ("", " the big dog runs and the big", " dog", False),

@@ -13,7 +13,7 @@ import ctrlkit
 from ctrlkit import Request
 from ctrlkit.core.language import is_english
 from ctrlkit.core.tidiness import is_open, unclosed_json
-from ctrlkit.decoding.candidates import Candidates
+from ctrlkit.decoding.candidates import Candidates, Logits, Place, choose_candidates
 from ctrlkit.decoding.facts import Facts
 from ctrlkit.decoding.freshness import is_circling
 from ctrlkit.decoding.sections import Sections
@@ -70,6 +70,18 @@ def test_a_length_is_shared_out_among_the_items(listing):
     controls = {"list_item_count": 3, "word_count": 18}
     early, due = (after(listing, controls, each) for each in ("- the cat.", "- the big old red wet cat."))
     assert penalty(listing, *early, "\n") > 0 > penalty(listing, *due, "\n")
+
+
+def test_a_mark_that_a_penalty_put_out_of_reach_does_not_come_back_as_the_favourite(guided):
+    [mark], words = guided.vocabulary.following("."), guided.vocabulary.following(" the big dog")
+    top = Logits(np.array([words]), -np.arange(len(words), dtype=float)[None] * 9)
+    unpenalised, none = (
+        Logits(np.array([mark]), np.array([[3.0]])),
+        Logits(np.array([], int), np.zeros((1, 0))),
+    )
+    place = Place(False, False, True, False, False, False, counting=True, reach=10.0, least_closing=0.0)
+    candidates, logits, _ = choose_candidates([place], guided.vocabulary, top, unpenalised, none, none)
+    assert dict(zip(candidates.tokens, logits, strict=True))[mark] == -10
 
 
 def test_a_model_that_writes_no_lists_is_brought_to_the_count(listing):

@@ -46,10 +46,14 @@ def words(text: str) -> list[str]:
 
 
 def is_unmarked_boundary(before: str, after: str) -> bool:
-    """Whether one Chinese or Japanese word ends and the next begins between them, by the dictionary."""
+    """Whether a Chinese or Japanese word of the dictionary ends between them, and more of the script follows.
+
+    A name that it doesn't know falls apart into single characters, so those don't count.
+    """
     if not _TWO_CHARACTERS.fullmatch(before[-1:] + after[:1]):
         return False
-    return len(before) in accumulate(map(len, _split(before + after)))
+    lengths = list(map(len, _split(before + after)))
+    return dict(zip(accumulate(lengths), lengths, strict=True)).get(len(before), 0) > 1
 
 
 @lru_cache(maxsize=2**10)

@@ -113,7 +113,8 @@ def choose_candidates(
 
     row, column = np.nonzero(np.column_stack([allowed, needs_mark, may_stop]) & ~committed[:, None])
     chosen = np.column_stack([tokens, mark_token, stop_token])[row, column]
-    logits = np.column_stack([values, np.maximum(mark, least), wish])[row, column]
+    # A mark was read before its penalty, and can't be likelier than the tokens that it failed to rank among.
+    logits = np.column_stack([values, np.maximum(np.minimum(mark, values[:, -1]), least), wish])[row, column]
     closes = np.column_stack([is_mark & closable[:, None], closable, np.zeros_like(closable)])[row, column]
     ending = closing + (np.exp(lines.values - peak[:, None]).sum(1) + np.exp(stop - peak)) / total
     return Candidates(row, chosen, best[row] - logits, column == tokens.shape[1] + 1, closes), logits, ending

@@ -60,7 +60,8 @@ def runaway_penalties(
         # Inside a word there is no other way to go on. After a mark there is, if the repeat is very long.
         at_a_boundary = starts_clause or vocabulary.starts_word(token)
         if not (at_a_boundary or latest.isascii()) and max(lengths) > _FREE_REPEAT:
-            at_a_boundary = is_unmarked_boundary(before, vocabulary.encoder.decode(sequels[token]))
+            after = vocabulary.encoder.decode(sequels[token])
+            at_a_boundary = is_unmarked_boundary(before, after) and before[-2:] + after[:1] not in prompt
         avoidable = at_a_boundary or (pressed and not inside_word and sum(lengths) >= 2 * _STUCK)
         if avoidable and not (laid_out or spared):
             penalties[token] = _PENALTY * sum(length - free for length in lengths)
